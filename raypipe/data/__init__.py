@@ -1,0 +1,1 @@
+"""Files to a cohort: readers, identifiers, transforms, gene sets, audit and simulation."""

@@ -1,0 +1,1 @@
+"""Arrays to arrays: the numerical methods, which know nothing of files or scheduling."""

@@ -1,0 +1,1 @@
+"""Artifacts under one URI: atomic writes, manifests, keys and versions."""
