@@ -27,10 +27,24 @@ class ClusterSettings(Section):
     permutations: Annotated[int, Field(ge=0)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0
     engine: Literal["ray", "inline"] = "ray"
+    workers: Count | None = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
     stack_memory_mb: Count = 256
+
+
+class PathmeSettings(Section):
+    """The pathway autoencoders. A setting left at `None` follows the protocol."""
+
+    evaluations: Annotated[int, Field(ge=0)] | None = None
+    folds: Annotated[int, Field(ge=2)] = 5
+    max_epochs: Count | None = None
+    max_features: Count = 200
+    penalty: Literal["group_norm", "printed"] = "group_norm"
 
 
 class Settings(ClusterSettings):
     """How a cohort is embedded and clustered."""
 
     method: Literal["pathme", "maui", "pca"] = "pathme"
+    clusterer: Literal["snmf", "kmeans"] | None = None
+    pathme: PathmeSettings = PathmeSettings()

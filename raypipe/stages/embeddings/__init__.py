@@ -1,0 +1,78 @@
+"""Embeddings turn a cohort into a few scores per sample. Each is a module named in `METHODS`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+import pandas as pd
+
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort
+from raypipe.stages.work import Work
+
+
+class Method(NamedTuple):
+    """What a run must know of an embedding before it imports it."""
+
+    needs_pathways: bool
+    clusterer: str
+
+
+METHODS = {
+    "pathme": Method(needs_pathways=True, clusterer="snmf"),
+    "maui": Method(needs_pathways=False, clusterer="kmeans"),
+    "pca": Method(needs_pathways=False, clusterer="kmeans"),
+}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted embedding.
+
+    Attributes
+    ----------
+    model
+        Named arrays and JSON values: all that `Embedding.transform` needs.
+    tables
+        For the results, such as the course of a search.
+    """
+
+    model: dict[str, Any]
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Embedded(NamedTuple):
+    """Samples in an embedding.
+
+    Attributes
+    ----------
+    names
+        The pathways or factors.
+    scores
+        What the user gets, shape ``(n_samples, len(names))``.
+    profiles
+        What the clusterer gets: the scores before any activation, centred on the training cohort
+        and weighted. Same shape.
+    """
+
+    names: list[str]
+    scores: np.ndarray
+    profiles: np.ndarray
+
+
+class Embedding(Protocol):
+    """The two functions of an embedding's module."""
+
+    def fit(self, cohort: Cohort, settings: Settings, work: Work) -> Fit:
+        """Learn the embedding from a cohort."""
+
+    def transform(self, model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+        """Embed samples, each on its own, given as the training cohort's `Assay.values` are."""
+
+
+def embedding(method: str) -> Embedding:
+    """Import the embedding called `method`."""
+    return cast(Embedding, import_module(f"{__name__}.{method}"))

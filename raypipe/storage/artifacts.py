@@ -1,0 +1,143 @@
+"""What one stage hands to the next: Parquet files and a manifest, under a key of their inputs."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from raypipe.errors import InputError, StorageError
+from raypipe.storage import parquet
+from raypipe.storage.checkpoints import Checkpoints
+from raypipe.storage.location import Location
+
+FORMAT_VERSION = 1
+LIBRARIES = ("numpy", "scipy", "pandas", "pyarrow", "scikit-learn", "torch", "optuna", "ray")
+
+Parts = dict[str, Any]
+"""Named data frames, arrays and JSON values."""
+
+
+def checksum(content: bytes) -> str:
+    """Return the SHA-256 of `content` in hexadecimal."""
+    return hashlib.sha256(content).hexdigest()
+
+
+def fingerprint(parts: Mapping[str, Any]) -> str:
+    """Return a short hash that changes with any name or value in `parts`."""
+    digest = hashlib.sha256()
+    for name, value in sorted(parts.items()):
+        if isinstance(value, pd.DataFrame):
+            name += json.dumps([list(value.columns), list(map(str, value.dtypes))])
+            value = pd.util.hash_pandas_object(value, index=False).to_numpy()
+        if isinstance(value, np.ndarray):
+            digest.update(f"{name}{value.dtype}{value.shape}".encode())
+            digest.update(np.ascontiguousarray(value))
+        else:
+            digest.update(json.dumps([name, value], sort_keys=True).encode())
+    return digest.hexdigest()[:20]
+
+
+def library_versions() -> dict[str, str]:
+    """Return the installed versions of the libraries that results depend on."""
+    return {name: version(name) for name in LIBRARIES}
+
+
+def require_known_format(record: Mapping[str, Any], source: str) -> None:
+    """Raise `InputError` if a later release wrote `record`."""
+    if record["format"] > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has storage format {record['format']}, and this raypipe reads formats up "
+            f"to {FORMAT_VERSION}. Upgrade raypipe to open it."
+        )
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """The output of `stage` for the inputs and settings that `key` hashes.
+
+    A file's name holds its checksum and the manifest comes last, so two writers cannot mix their
+    files, and an artifact with a missing or damaged file is simply not finished.
+    """
+
+    location: Location
+    stage: str
+    key: str
+
+    @property
+    def folder(self) -> str:
+        """Where the files lie, relative to the location."""
+        return f"artifacts/{self.stage}/{self.key}"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        """The finished tasks of an unfinished artifact."""
+        return Checkpoints(self.location, f"{self.folder}/tasks")
+
+    def manifest(self) -> dict[str, Any] | None:
+        """Return the list of files and how they were made, or None if there is none yet."""
+        manifest = self.location.read_json(f"{self.folder}/manifest.json")
+        if manifest is not None:
+            require_known_format(manifest, f"{self.location.uri}/{self.folder}")
+        return manifest
+
+    def is_finished(self) -> bool:
+        """Return whether the manifest and every file in it are whole."""
+        manifest = self.manifest()
+        return manifest is not None and all(self._verified(file) for file in manifest["files"])
+
+    def write(self, parts: Mapping[str, Any], provenance: Mapping[str, Any]) -> None:
+        """Store each data frame in a file of its own, and all other parts in one more."""
+        frames = {name: part for name, part in parts.items() if isinstance(part, pd.DataFrame)}
+        values = {name: part for name, part in parts.items() if name not in frames}
+        files = [self._put(name, parquet.encode_frame(frame)) for name, frame in frames.items()]
+        files.append(self._put(None, parquet.encode_values(values)))
+        manifest = {"format": FORMAT_VERSION, "stage": self.stage, "key": self.key, "files": files}
+        self.location.write_json(
+            f"{self.folder}/manifest.json",
+            {**manifest, **provenance, "libraries": library_versions()},
+        )
+        self.checkpoints.clear()
+
+    def read(self) -> Parts:
+        """Return the parts as they were written."""
+        damaged = StorageError(
+            f"{self.location.uri}/{self.folder} is missing or damaged. "
+            "Run the command that made it again, which recomputes only this part."
+        )
+        if (manifest := self.manifest()) is None:
+            raise damaged
+        parts: Parts = {}
+        for file in manifest["files"]:
+            if (content := self._verified(file)) is None:
+                raise damaged
+            if file["table"] is None:
+                parts |= parquet.decode_values(content)
+            else:
+                parts[file["table"]] = parquet.decode_frame(content)
+        return parts
+
+    def _put(self, table: str | None, content: bytes) -> dict[str, Any]:
+        sha256 = checksum(content)
+        name = f"{(table or 'values').replace('/', '.')}-{sha256[:12]}.parquet"
+        self.location.write(f"{self.folder}/{name}", content)
+        return {"table": table, "name": name, "sha256": sha256}
+
+    def _verified(self, file: Mapping[str, Any]) -> bytes | None:
+        content = self.location.read(f"{self.folder}/{file['name']}")
+        return content if content is not None and checksum(content) == file["sha256"] else None
+
+
+def nest(prefix: str, parts: Mapping[str, Any]) -> Parts:
+    """Return `parts` with their names under `prefix`."""
+    return {f"{prefix}/{name}": part for name, part in parts.items()}
+
+
+def unnest(prefix: str, parts: Mapping[str, Any]) -> Parts:
+    """Return the parts that `nest` put under `prefix`."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): v for name, v in parts.items() if name.startswith(start)}

@@ -1,0 +1,118 @@
+"""A folder or an object-store prefix, in which every file appears whole or not at all."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from raypipe.errors import InputError, StorageError
+
+
+@dataclass(frozen=True)
+class Location:
+    """Everything under `uri`. Paths are relative to it and use forward slashes."""
+
+    uri: str
+
+    @classmethod
+    def of(cls, uri: str | os.PathLike[str]) -> "Location":
+        """Return the location that `uri` means here, so that other processes agree on it."""
+        text = os.fspath(uri)
+        if "://" not in text:
+            return cls(str(Path(text).expanduser().resolve()))
+        address = urlsplit(text)
+        if "@" in address.netloc or address.query:
+            raise InputError(
+                "The output address holds credentials or options, which would end up in logs. "
+                "Give it as s3://bucket/prefix and set the usual AWS variables instead."
+            )
+        if address.scheme not in fsspec.available_protocols():
+            raise InputError(f"{text}: unknown kind of address. Give a folder or an s3:// URI.")
+        return cls(text.rstrip("/"))
+
+    def __getstate__(self) -> dict[str, str]:
+        # A file system object holds this process's credentials and connections.
+        return {"uri": self.uri}
+
+    @cached_property
+    def _filesystem(self) -> fsspec.AbstractFileSystem:
+        protocol, _ = fsspec.core.split_protocol(self.uri)
+        return fsspec.filesystem(protocol or "file", use_listings_cache=False)
+
+    def _full(self, path: str) -> str:
+        return f"{self._filesystem._strip_protocol(self.uri)}/{path}"
+
+    @contextmanager
+    def _explained(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Object stores raise their own types as well as OSError.
+            raise StorageError(
+                f"Cannot {action} {self.uri}/{path}: {error}. Finished work is kept: run the same "
+                "command again once the storage is reachable, writable and has room."
+            ) from error
+
+    def read(self, path: str) -> bytes | None:
+        """Return the file's content, or None if there is no such file."""
+        with self._explained("read", path), suppress(FileNotFoundError):
+            return self._filesystem.cat_file(self._full(path))
+        return None
+
+    def write(self, path: str, content: bytes) -> None:
+        """Create or replace a file."""
+        with self._explained("write", path):
+            if isinstance(self._filesystem, LocalFileSystem):
+                _replace(Path(self._full(path)), content)
+            else:
+                self._filesystem.pipe_file(self._full(path), content)
+
+    def names(self, folder: str) -> list[str]:
+        """Return the sorted names in a folder, which need not exist."""
+        with self._explained("list", folder), suppress(FileNotFoundError):
+            paths = self._filesystem.ls(self._full(folder), detail=False)
+            return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+        return []
+
+    def remove(self, path: str) -> None:
+        """Remove a file or a whole folder, if it exists."""
+        with self._explained("remove", path), suppress(FileNotFoundError):
+            if isinstance(self._filesystem, LocalFileSystem):
+                self._filesystem.rm(self._full(path), recursive=True)
+                return
+            # rm() would read brackets and stars in the user's prefix as a pattern.
+            for file in self._filesystem.find(self._full(path)):
+                self._filesystem.rm_file(file)
+
+    def read_json(self, path: str) -> Any:
+        """Return the file's value, or None if it is absent or not whole."""
+        with suppress(ValueError):
+            return json.loads(self.read(path) or b"")
+        return None
+
+    def write_json(self, path: str, value: Any) -> None:
+        """Create or replace a JSON file."""
+        self.write(path, to_json(value))
+
+
+def to_json(value: Any) -> bytes:
+    """Return `value` as strict, readable JSON."""
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n"
+
+
+def _replace(target: Path, content: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
