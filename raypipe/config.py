@@ -42,9 +42,45 @@ class PathmeSettings(Section):
     penalty: Literal["group_norm", "printed"] = "group_norm"
 
 
+class MauiSettings(Section):
+    """The variational autoencoder. A setting left at `None` follows the protocol."""
+
+    hidden: Count | None = None
+    factors: Count | None = None
+    max_epochs: Count | None = None
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    max_features: Count | dict[str, Count] | None = None
+    search: Literal["none", "likelihood", "compound"] = "none"
+    evaluations: Count = 12
+    grid_hidden: Annotated[list[Count], Field(min_length=1)] = [500, 1100, 1500]
+    grid_factors: Annotated[list[Count], Field(min_length=1)] = [30, 80, 100]
+    smoothing: Annotated[float, Field(ge=0, lt=1)] | Literal["c_index"] = 0.0
+
+
+class EvaluationSettings(Section):
+    """How a result is set against outcomes. A setting left at `None` follows the protocol."""
+
+    permutations: Count | None = None
+    repeats: Count | None = None
+    refit: bool = False
+
+
 class Settings(ClusterSettings):
     """How a cohort is embedded and clustered."""
 
     method: Literal["pathme", "maui", "pca"] = "pathme"
     clusterer: Literal["snmf", "kmeans"] | None = None
     pathme: PathmeSettings = PathmeSettings()
+    maui: MauiSettings = MauiSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+    @property
+    def guided_by_outcomes(self) -> bool:
+        """Whether the embedding was asked to choose its settings by labels or survival."""
+        guided = self.maui.search == "compound" or self.maui.smoothing == "c_index"
+        return self.method == "maui" and guided
+
+    @property
+    def needs_network(self) -> bool:
+        """Whether mutations are smoothed over a protein network."""
+        return self.method == "maui" and self.maui.smoothing != 0

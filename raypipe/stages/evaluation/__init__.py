@@ -1,0 +1,87 @@
+"""The parts of the evaluate stage. Each takes a `Subject` and returns `Findings`."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.storage.artifacts import Parts, nest
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An embedded and clustered cohort, with what is known of its patients.
+
+    Attributes
+    ----------
+    scores
+        A row for each of the cohort's samples, and a column for each pathway or factor.
+    clusters
+        The reported partition, from 1.
+    partitions
+        The partition found for each k.
+    """
+
+    cohort: Cohort
+    outcomes: Outcomes
+    scores: pd.DataFrame
+    clusters: np.ndarray
+    partitions: dict[int, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Tables, entries of the summary and warnings."""
+
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def merge(cls, parts: Iterable["Findings"]) -> "Findings":
+        """Stack the tables that share a name, and join the summaries at every depth."""
+        tables: dict[str, list[pd.DataFrame]] = {}
+        summary: dict[str, Any] = {}
+        warnings: list[str] = []
+        for part in parts:
+            for name, table in part.tables.items():
+                tables.setdefault(name, []).append(table)
+            summary = _joined(summary, part.summary)
+            warnings += part.warnings
+        stacked = {
+            name: pd.concat([t for t in same if len(t)] or same[:1], ignore_index=True)
+            for name, same in tables.items()
+        }
+        return cls(stacked, summary, list(dict.fromkeys(warnings)))
+
+    def about(self, section: str, column: str, name: str) -> "Findings":
+        """File the summary under `section` and `name`, and start each table with `name`."""
+        tables = {
+            title: table.assign(**{column: name})[[column, *table.columns]]
+            for title, table in self.tables.items()
+        }
+        return Findings(tables, {section: {name: self.summary}}, self.warnings)
+
+    def to_parts(self) -> Parts:
+        """Return the findings as a stage hands them on, with null for what is undefined."""
+        summary = _strict(self.summary)
+        return {**nest("tables", self.tables), "summary": summary, "warnings": self.warnings}
+
+
+def _joined(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    shared = {key for key in first.keys() & second.keys() if isinstance(first[key], dict)}
+    return {**first, **second, **{key: _joined(first[key], second[key]) for key in shared}}
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_strict(entry) for entry in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
