@@ -1,0 +1,29 @@
+"""The linear baseline: principal components of the balanced assays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort
+from raypipe.methods.pca import principal_components
+from raypipe.stages.embeddings import Embedded, Fit
+from raypipe.stages.embeddings.pca_inputs import Inputs, default_limits
+from raypipe.stages.work import Work
+
+
+def fit(cohort: Cohort, settings: Settings, work: Work) -> Fit:
+    """Keep as many components as stand above noise in the assays, and at least ten."""
+    inputs = Inputs.fit(cohort, default_limits(cohort))
+    fused = inputs.fuse({name: assay.values for name, assay in cohort.assays.items()})
+    centre = fused.mean(axis=0)
+    axes = principal_components(fused - centre, inputs.n_dimensions).axes
+    model = {**inputs.to_model(), "centre": centre, "axes": axes}
+    return Fit(model, {"assay_weights": inputs.table()}, inputs.warnings(cohort))
+
+
+def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+    """Project samples on the components."""
+    scores = (Inputs.from_model(model).fuse(values) - model["centre"]) @ model["axes"].astype(float)
+    return Embedded([f"PC{i + 1}" for i in range(scores.shape[1])], scores, scores)
