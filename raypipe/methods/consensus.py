@@ -1,0 +1,94 @@
+"""Consensus of many partitions (Monti et al. 2003), and what PathME measures on it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.cluster import hierarchy
+from scipy.spatial.distance import squareform
+
+
+class Consensus(NamedTuple):
+    """The average-linkage cut of a consensus matrix.
+
+    Attributes
+    ----------
+    labels
+        From 0, shape ``(n_samples,)``. Fewer than k values if no run tells more groups apart.
+    agreement
+        A sample's mean consensus with the rest of its cluster; 0 if it is alone. Same shape.
+    cophenetic, silhouette
+        Of the distance one minus consensus.
+    """
+
+    labels: np.ndarray
+    agreement: np.ndarray
+    cophenetic: float
+    silhouette: float
+
+
+def consensus_matrix(labels: np.ndarray) -> np.ndarray:
+    """Return the share of runs in which each pair of samples falls in one cluster.
+
+    Parameters
+    ----------
+    labels
+        Cluster of every sample in every run, shape ``(n_runs, n_samples)``.
+    """
+    members = (labels[:, None] == np.arange(labels.max() + 1)[:, None]).reshape(-1, labels.shape[1])
+    # Runs keep finding the same clusters. The counts are whole numbers, so float32 is exact.
+    _, first, repeats = np.unique(
+        np.packbits(members, axis=1), axis=0, return_index=True, return_counts=True
+    )
+    distinct = members[first].astype(np.float32)
+    shared = (distinct.T * repeats.astype(np.float32)) @ distinct
+    shared /= len(labels)
+    return shared
+
+
+def consensus(labels: np.ndarray, k: int) -> Consensus:
+    """Cut the consensus of `labels`, shape ``(n_runs, n_samples)``, into at most `k` clusters."""
+    shared = consensus_matrix(labels)
+    distances = 1 - squareform(shared, checks=False).astype(np.float64)
+    tree = hierarchy.linkage(distances, method="average")
+    cut = _cut(tree, k)
+    if cut.max() == 0:
+        return Consensus(cut, shared.mean(axis=1), cophenetic=0.0, silhouette=0.0)
+
+    members = cut[:, None] == np.arange(cut.max() + 1)
+    others = members.sum(axis=0) - members
+    closeness = (shared @ members.astype(np.float32) - members) / np.maximum(others, 1)
+    agreement = closeness[members]
+    within, between = 1 - agreement, 1 - np.where(members, -np.inf, closeness).max(axis=1)
+    widths = (between - within) / np.maximum(np.maximum(between, within), 1e-12)
+    silhouette = np.where(others[members] > 0, widths, 0).mean()
+    # With every sample alone in every run, the tree is exact but has no variance to correlate.
+    exact = np.ptp(distances) == 0
+    cophenetic = 1.0 if exact else np.nan_to_num(hierarchy.cophenet(tree, distances)[0])
+    return Consensus(cut, agreement, float(cophenetic), float(silhouette))
+
+
+def _cut(tree: np.ndarray, k: int) -> np.ndarray:
+    """Undo the last k − 1 merges, except those of samples that no run separates."""
+    # fcluster goes by height, and gives fewer clusters where merges tie.
+    ranked = tree.copy()
+    ranked[:, 2] = np.cumsum(tree[:, 2] > 0)
+    return hierarchy.fcluster(ranked, max(ranked[-1, 2] - k + 1, 0), criterion="distance") - 1
+
+
+def descriptive_features(basis: np.ndarray) -> list[np.ndarray]:
+    """Return each component's features by the rule of Carmona-Saez et al. (2006).
+
+    Features are taken by falling weight for as long as each weighs more in this component than in
+    any other.
+
+    Parameters
+    ----------
+    basis
+        Shape ``(n_features, k)``.
+    """
+    order = np.argsort(-basis, axis=0, kind="stable").T
+    owner = np.where(basis.any(axis=1), basis.argmax(axis=1), -1)
+    return [
+        ranked[np.logical_and.accumulate(owner[ranked] == component)]
+        for component, ranked in enumerate(order)
+    ]
