@@ -1,0 +1,186 @@
+"""Clinical tables, matched to the cohort's samples and still as text."""
+
+import shlex
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from raypipe.data import annotated, files
+from raypipe.data.audit import Audit, listing
+from raypipe.data.matrix import SAMPLE_HEADERS
+from raypipe.data.numbers import is_missing
+from raypipe.data.samples import SampleIndex, parse_barcodes
+from raypipe.data.tables import label_key, read_table
+from raypipe.errors import InputError
+
+CLS_COLUMN = "class"
+_ID_HEADERS = (*SAMPLE_HEADERS, "id", "")
+_PROBE_ROWS = 3_000
+
+
+class Clinical:
+    """The clinical files of a study."""
+
+    def __init__(self, sources: Sequence[files.Source], audit: Audit) -> None:
+        self._audit = audit
+        self._tables: list[tuple[str, pd.DataFrame]] = []
+        self._classes: list[tuple[str, list[str]]] = []
+        self._conflicts: dict[str, str] = {}
+        names = [files.describe(source, unnamed="the clinical data frame") for source in sources]
+        self.name = " and ".join(names)
+        for name, source in zip(names, sources, strict=True):
+            if isinstance(source, str) and files.extension(source) == ".cls":
+                self._classes.append((name, _read_cls(source)))
+            elif isinstance(source, str) and files.extension(source) in annotated.EXTENSIONS:
+                self._tables.append((name, read_table(annotated.read_observations(source))))
+            else:
+                self._tables.append((name, read_table(source)))
+            audit.record(source, name=name)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether one of the files is a CLS file."""
+        return bool(self._classes)
+
+    def possible_names(self) -> pd.Index:
+        """Return the values of the columns that may hold sample names."""
+        columns = [
+            column
+            for _, table in self._tables
+            for i, (header, column) in enumerate(table.items())
+            if i == 0 or label_key(str(header)) in _ID_HEADERS
+        ]
+        return pd.Index(pd.concat(columns) if columns else [], dtype=object)
+
+    def match(self, samples: SampleIndex, file_orders: Sequence[pd.Index]) -> pd.DataFrame:
+        """Return a row of text for each sample, NaN where unknown.
+
+        A CLS file has no names, so it follows the first of `file_orders` that has its length.
+        """
+        tables = list(self._tables)
+        for name, classes in self._classes:
+            order = next((order for order in file_orders if len(order) == len(classes)), None)
+            if order is None:
+                raise InputError(
+                    f"{name}: it has {len(classes)} classes, but no assay has that many samples. "
+                    "Give the CLS file that belongs to the matrix."
+                )
+            tables.append((name, pd.DataFrame({"sample": order, CLS_COLUMN: classes})))
+        joined = pd.DataFrame(index=samples.names)
+        for name, table in tables:
+            rows = self._rows_for(samples, joined, table, name)
+            joined = pd.concat([joined, rows.loc[:, ~rows.columns.isin(joined.columns)]], axis=1)
+        return joined
+
+    def _rows_for(
+        self, samples: SampleIndex, earlier: pd.DataFrame, table: pd.DataFrame, name: str
+    ) -> pd.DataFrame:
+        at, positions = _find_identifiers(table, samples)
+        ids, table = table.iloc[:, at], table.loc[:, table.columns != ""]
+        # A table of patients joins through the table of samples that came before it.
+        link = next((c for c in table if c in earlier and label_key(c) in _ID_HEADERS), None)
+        if link is not None and earlier[link].isin(table[link]).sum() > len(set(positions) - {-1}):
+            rows = self._merge(_blank_to_nan(table), table[link].to_numpy(), table[link], name)
+            return rows.reindex(earlier[link]).set_axis(samples.names)
+        if (positions < 0).all():
+            raise InputError(
+                f"{name}: no column holds the samples of the assays ({listing(samples.names, 3)}); "
+                f"its first column has {listing(table.iloc[:, 0], 3)}. Use the same names in both."
+            )
+        barcodes = parse_barcodes(ids)
+        rank = barcodes["rank"] + 1_000 * barcodes["normal"]
+        used = (positions >= 0) & (rank == rank.groupby(positions).transform("min")).to_numpy()
+        rows = _blank_to_nan(table[used].drop(columns=str(ids.name), errors="ignore"))
+        if label_key(str(ids.name)).startswith("patient"):
+            rows[ids.name] = ids[used]
+        rows = self._merge(rows, positions[used], ids[used], name)
+        absent = samples.names.delete(rows.index.to_numpy())
+        self._audit.note(
+            "Clinical data",
+            f"{name}: has {len(rows):,} of {len(samples.names):,} samples"
+            + (f"; it lacks {listing(absent)}." if len(absent) else "."),
+        )
+        return rows.reindex(range(len(samples.names))).set_axis(samples.names)
+
+    def _merge(
+        self, rows: pd.DataFrame, keys: np.ndarray, ids: pd.Series, name: str
+    ) -> pd.DataFrame:
+        """Return one row per key. What a sample's rows disagree on becomes unknown."""
+        for header in rows.columns[rows.columns.duplicated()]:
+            self._conflicts[header] = f"{name}: two columns are named {header!r}. Rename one."
+        rows = rows.loc[:, ~rows.columns.duplicated(keep=False)]
+        if pd.Index(keys).is_unique:
+            return rows.set_axis(pd.Index(keys))
+        groups = rows.groupby(keys)
+        differ = groups.nunique() > 1
+        for header in differ.columns[differ.any()]:
+            sample = ids[keys == differ[header].idxmax()].iloc[0]
+            self._conflicts[header] = (
+                f"{name}: sample {sample!r} has several rows, which disagree on {header!r}. Keep "
+                "one row for each sample."
+            )
+        return groups.first().mask(differ)
+
+    def column(self, table: pd.DataFrame, wanted: str, setting: str) -> pd.Series:
+        """Return the column of a matched table that a setting names, in any letter case."""
+        headers = list(dict.fromkeys([*table.columns, *self._conflicts]))
+        alike = [header for header in headers if label_key(header) == label_key(wanted)]
+        if wanted not in headers and len(alike) != 1:
+            raise InputError(
+                f"{self.name}: `{setting}` names the column {wanted!r}, which is not there. The "
+                f"columns are {listing(headers, 30)}."
+            )
+        header = wanted if wanted in headers else alike[0]
+        if header in self._conflicts:
+            raise InputError(self._conflicts[header])
+        return table[header]
+
+
+def _find_identifiers(table: pd.DataFrame, samples: SampleIndex) -> tuple[int, np.ndarray]:
+    """Return the column that names the most samples, and the sample of each row or -1."""
+    named = [label_key(header) in _ID_HEADERS for header in table.columns]
+
+    def merit(at: int) -> tuple[int, bool]:
+        values = table.iloc[:, at].unique()[:_PROBE_ROWS]
+        # Ages or counts may happen to equal samples that are named by numbers.
+        if any(named) and not named[at] and pd.Index(values).str.isdecimal().mean() > 0.5:
+            return 0, False
+        return len(set(samples.locate(values)) - {-1}), named[at]
+
+    distinct = table.nunique().to_numpy()
+    candidates = np.flatnonzero((distinct >= distinct.max() / 3) | named).tolist()
+    best = max(candidates, key=merit)
+    return best, samples.locate(table.iloc[:, best])
+
+
+def _blank_to_nan(table: pd.DataFrame) -> pd.DataFrame:
+    cells = table.to_numpy(object).ravel()
+    # As a category, "None" is a treatment and "-" a test result.
+    unknown = is_missing(pa.array(cells, pa.string())) & ~pd.Index(cells).isin(
+        ["None", "none", "NONE", "-"]
+    )
+    return table.mask(unknown.reshape(table.shape))
+
+
+def _read_cls(uri: str) -> list[str]:
+    """Return the class of each sample. Labels stand for the names in order of appearance."""
+    lines = [line for line in files.read_text(uri, limit=2**24).split("\n") if line.strip()]
+    try:
+        names, labels = shlex.split(lines[1].strip().lstrip("#")), shlex.split(" ".join(lines[2:]))
+        if lines[0].strip() == "#numeric":
+            return labels
+        if int(lines[0].split()[0]) == len(labels):
+            order = list(dict.fromkeys(labels))
+            if set(order) <= set(names):
+                return labels
+            if set(order) <= set(map(str, range(len(names)))):
+                return [names[int(label)] for label in labels]
+            return list(map(dict(zip(order, names, strict=True)).__getitem__, labels))
+    except (IndexError, ValueError):
+        pass
+    raise InputError(
+        f"{files.redact(uri)}: this is not a CLS file. Its three lines must hold the numbers of "
+        "samples and classes, then # and the names of the classes, then a label for each sample."
+    )

@@ -1,0 +1,190 @@
+"""A cohort as the stages see it: aligned, transformed and mapped to pathways."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data.batch import BatchEffects
+from raypipe.data.transforms import Recipe
+
+
+@dataclass(frozen=True)
+class Assay:
+    """One kind of measurement, on every sample of the cohort.
+
+    Attributes
+    ----------
+    kind
+        expression, methylation, mirna, copy_number, mutations, protein or other.
+    features
+        Unique names, sorted.
+    values
+        Transformed but not standardised, float32, shape ``(n_samples, n_features)``. NaN marks a
+        gap, and a row of NaN a sample without this assay. Mutations are 0 or 1.
+    discovery
+        Which features may inform the subtypes, shape ``(n_features,)``.
+    genes
+        Columns ``feature`` (a position in `features`) and ``gene``, one row per link.
+    transform
+        What was done to the values, in words.
+    recipe, batch
+        The same, with frozen parameters: ``recipe.apply`` transforms a new sample, and
+        ``batch.remove`` then corrects one from a known batch.
+    """
+
+    kind: str
+    features: list[str]
+    values: np.ndarray
+    discovery: np.ndarray
+    genes: pd.DataFrame
+    transform: str
+    recipe: Recipe = field(default_factory=Recipe)
+    batch: BatchEffects | None = None
+
+    @property
+    def measured(self) -> np.ndarray:
+        """Whether each sample has this assay."""
+        return ~np.isnan(self.values).all(axis=1)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """All that discovery may see. Outcomes are kept apart, in `Outcomes`.
+
+    Attributes
+    ----------
+    samples
+        Sorted identifiers, spelt as the results spell them.
+    assays
+        By name, sorted.
+    pathways
+        For each pathway and each assay that reaches it, the sorted positions of its discovery
+        features. Sorted by name; empty if the study has no gene sets.
+    gene_sets
+        The members of each gene set, spelt as in `Assay.genes`.
+    network
+        Columns ``gene_a`` and ``gene_b``, if the study smooths mutations over a network.
+    """
+
+    samples: list[str]
+    assays: dict[str, Assay]
+    pathways: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    gene_sets: dict[str, list[str]] = field(default_factory=dict)
+    network: pd.DataFrame | None = None
+
+    def to_parts(self) -> dict[str, Any]:
+        """Return the cohort as named data frames, arrays and JSON values."""
+        parts: dict[str, Any] = {"samples": self.samples, "gene_sets": self.gene_sets, "assays": []}
+        for i, (name, assay) in enumerate(self.assays.items()):
+            parts["assays"].append(
+                {
+                    "name": name,
+                    "kind": assay.kind,
+                    "transform": assay.transform,
+                    "recipe": asdict(assay.recipe),
+                    "batches": assay.batch.names if assay.batch else None,
+                }
+            )
+            parts[f"values_{i}"] = assay.values
+            parts[f"genes_{i}"] = assay.genes
+            parts[f"features_{i}"] = pd.DataFrame(
+                {"feature": assay.features, "discovery": assay.discovery}
+            )
+            if assay.batch:
+                parts[f"batch_gain_{i}"] = assay.batch.gain
+                parts[f"batch_shift_{i}"] = assay.batch.shift
+        # The members of all pathways lie end to end; each run is a pathway, an assay and a length.
+        runs = [(p, a, at) for p, members in self.pathways.items() for a, at in members.items()]
+        parts["pathways"] = [[pathway, name, len(at)] for pathway, name, at in runs]
+        parts["pathway_members"] = np.concatenate([np.empty(0, np.int64), *(r[2] for r in runs)])
+        if self.network is not None:
+            parts["network"] = self.network
+        return parts
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
+        """Invert `to_parts`."""
+        assays = {}
+        for i, about in enumerate(parts["assays"]):
+            features, batch = parts[f"features_{i}"], None
+            if about["batches"]:
+                gain, shift = parts[f"batch_gain_{i}"], parts[f"batch_shift_{i}"]
+                batch = BatchEffects(about["batches"], gain, shift)
+            assays[about["name"]] = Assay(
+                kind=about["kind"],
+                features=features["feature"].tolist(),
+                values=parts[f"values_{i}"],
+                discovery=features["discovery"].to_numpy(bool),
+                genes=parts[f"genes_{i}"],
+                transform=about["transform"],
+                recipe=Recipe(**about["recipe"]),
+                batch=batch,
+            )
+        pathways: dict[str, dict[str, np.ndarray]] = {}
+        start = 0
+        for pathway, name, length in parts["pathways"]:
+            members = parts["pathway_members"][start : start + length]
+            pathways.setdefault(pathway, {})[name] = members
+            start += length
+        gene_sets = dict(parts["gene_sets"])
+        return cls(list(parts["samples"]), assays, pathways, gene_sets, parts.get("network"))
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """What is known of the patients. Only evaluation reads it.
+
+    Every frame has the cohort's samples as its index, in order, with NaN where unknown.
+
+    Attributes
+    ----------
+    clinical
+        Every column of the clinical table, as numbers or text.
+    endpoints
+        Columns ``time``, ``event`` (0 or 1) and, if given, ``entry``. The first is primary. A
+        patient has all of them or none.
+    units
+        The unit of time of each endpoint that states one.
+    covariates, labels
+        Columns of `clinical`.
+    """
+
+    clinical: pd.DataFrame
+    endpoints: dict[str, pd.DataFrame] = field(default_factory=dict)
+    covariates: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    units: dict[str, str] = field(default_factory=dict)
+
+    def to_parts(self) -> dict[str, Any]:
+        """Return the outcomes as named data frames and JSON values."""
+        positions = [str(i) for i in range(self.clinical.shape[1])]
+        parts = {
+            "samples": self.clinical.index.tolist(),
+            "columns": self.clinical.columns.tolist(),
+            "endpoints": list(self.endpoints),
+            "covariates": self.covariates,
+            "labels": self.labels,
+            "units": self.units,
+        }
+        frames = {f"endpoint_{i}": frame for i, frame in enumerate(self.endpoints.values())}
+        if positions:
+            frames["clinical"] = self.clinical.set_axis(positions, axis=1)
+        return parts | {name: frame.reset_index(drop=True) for name, frame in frames.items()}
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
+        """Invert `to_parts`."""
+        index = pd.Index(parts["samples"], name="sample")
+        clinical = pd.DataFrame(index=index)
+        if parts["columns"]:
+            clinical = parts["clinical"].set_axis(index).set_axis(parts["columns"], axis=1)
+            clinical = clinical.where(clinical.notna(), np.nan)
+        endpoints = {
+            name: parts[f"endpoint_{i}"].set_axis(index)
+            for i, name in enumerate(parts["endpoints"])
+        }
+        covariates, labels = list(parts["covariates"]), list(parts["labels"])
+        return cls(clinical, endpoints, covariates, labels, dict(parts["units"]))

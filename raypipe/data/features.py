@@ -1,0 +1,128 @@
+"""What the rows of an assay are called, and which genes they stand for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data.annotation import Annotation, mirna_keys, read_probes, split_genes
+from raypipe.data.audit import Audit, listing
+from raypipe.data.genes import undo_dates
+from raypipe.data.matrix import Matrix
+from raypipe.data.readers import read_names
+from raypipe.data.spec import AssayInput
+from raypipe.errors import InputError
+
+_CPG = r"(?i)^(cg\d+|ch\.\w+\.\d+[FR]|rs\d+)(?:_[TB][CO]\d+)?$"
+_REGION = r"(?i)^(?:chr)?(\d\d?|X|Y)(?:[pq](?:\d|$)|:)"
+_CONTROL = r"AFFX-|ERCC-\d{5}|__[a-z]|N_(?:unmapped|multimapping|noFeature|ambiguous)$|rs\d+$"
+
+
+@dataclass(frozen=True)
+class Links:
+    """Columns ``feature`` (a position) and ``gene``; and X, Y or "" for each feature."""
+
+    genes: pd.DataFrame
+    sex: np.ndarray
+
+
+def naming(kind: str, names: pd.Index, annotation: Annotation) -> str:
+    """Tell what the features of an assay are: gene, probe, mirna, region or other."""
+    some = pd.Series(names[:: max(1, len(names) // 2_000)])
+    if kind in ("mirna", "other"):
+        return kind
+    if kind == "copy_number" and some.str.match(_REGION).mean() > 0.5:
+        return "region"
+    if kind == "methylation" and (
+        some.str.match(_CPG).mean() > 0.5 or len(annotation.probes(some, needed=False))
+    ):
+        return "probe"
+    return "gene"
+
+
+def name_rows(
+    name: str, spec: AssayInput, matrix: Matrix, what: str, annotation: Annotation, audit: Audit
+) -> pd.Series:
+    """Return the standard name of each row that is kept, by the row's position."""
+    typed = pd.Series(matrix.rows)
+    names = typed.str.normalize("NFC")
+    if what == "gene":
+        names = _as_genes(name, spec, matrix, annotation, audit)
+    unwanted = names.isin(["", "?"])
+    if what != "other":
+        unwanted |= typed.str.match(_CONTROL if what == "probe" else _CONTROL.rpartition("|")[0])
+    if unwanted.any():
+        audit.note(
+            "Dropped", f"{name}: {unwanted.sum():,} row(s) that are controls or have no name."
+        )
+    if (wanted := read_names(spec.features, audit)) is not None:
+        also = annotation.genes.resolve(wanted) if what == "gene" else wanted
+        unlisted = ~typed.isin(wanted) & ~names.isin(also)
+        audit.note("Dropped", f"{name}: {unlisted.sum():,} row(s) that `features` does not list.")
+        unwanted |= unlisted
+    if unwanted.all():
+        cause = "is in `features`" if wanted is not None else "has a name"
+        raise InputError(f"{matrix.name}: no feature {cause}. Its rows are {listing(typed, 3)}.")
+    return names[~unwanted]
+
+
+def _as_genes(
+    name: str, spec: AssayInput, matrix: Matrix, annotation: Annotation, audit: Audit
+) -> pd.Series:
+    typed = symbols = pd.Series(matrix.rows)
+    if spec.chip is not None:
+        probes = split_genes(read_probes(spec.chip))
+        audit.record(spec.chip)
+    else:
+        probes = annotation.probes(typed, needed=False) if spec.kind == "expression" else None
+    if probes is not None and len(probes):
+        found = typed.map(probes[probes["gene"] != ""].groupby("probe")["gene"].min())
+        symbols = found.where(found.notna(), typed)
+        audit.note("Assays", f"{name}: {found.count():,} of {len(typed):,} probes have a gene.")
+    genes = annotation.genes.resolve(symbols, matrix.second_names)
+
+    dates = undo_dates(typed.str.upper()).dropna()
+    # MARCH1 and MARC1 both become 1-Mar, and so for 2: two such rows cannot be told apart.
+    unclear = dates.isin(["MARCH1", "MARCH2"]) & genes[dates.index].duplicated(keep=False)
+    genes[dates.index[unclear]] = ""
+    if len(dates):
+        pairs = sorted({f"{typed[i]} as {genes[i] or 'ambiguous, left out'}" for i in dates.index})
+        audit.note("Assays", f"{name}: symbols that had become dates were read, {listing(pairs)}.")
+    return genes
+
+
+def link_genes(features: pd.Series, what: str, annotation: Annotation, *, needed: bool) -> Links:
+    """Link named features to genes. Published tables are downloaded only if `needed`."""
+    positions = pd.DataFrame({"feature": np.arange(len(features))})
+    sex = pd.Series("", positions.index, object)
+    if what == "probe":
+        keys = features.str.replace(r"_[TB][CO]\d+$", "", regex=True)
+        table = annotation.probes(keys, needed=needed)
+        links = positions.assign(probe=keys).merge(table, on="probe")
+        placed = links[links["chr"].isin(["X", "Y"])]
+        sex[placed["feature"].to_numpy()] = placed["chr"].to_numpy()
+    elif what == "mirna":
+        keys = mirna_keys(features)
+        table = annotation.mirna_targets(needed=needed and keys.str.match(r"(mir|let)-\d").any())
+        # miRBase split some miRNAs into a and b; a table may use either generation of names.
+        renamed = (keys + "a").where(~keys.str.endswith("a"), keys.str[:-1])
+        keys = keys.where(keys.isin(table["mirna"]), renamed)
+        links = positions.assign(mirna=keys).merge(table, on="mirna")
+    elif what == "region":
+        links = positions.assign(gene="")
+        chromosome = features.str.extract(_REGION, expand=False).str.upper()
+        sex = chromosome.where(chromosome.isin(["X", "Y"]), "")
+    else:
+        links = positions.assign(gene=features)
+    links = links[["feature"]].assign(gene=annotation.genes.resolve(links["gene"]).to_numpy())
+    links = tidy_links(links[links["gene"] != ""])
+    if what in ("gene", "probe"):
+        chromosome = annotation.genes.sex_chromosome(links["gene"])
+        placed = links[chromosome != ""]
+        sex[placed["feature"].to_numpy()] = chromosome[chromosome != ""].to_numpy()
+    return Links(links, sex.to_numpy(str))
+
+
+def tidy_links(links: pd.DataFrame) -> pd.DataFrame:
+    """Return each link once, sorted."""
+    return links.drop_duplicates().sort_values(["feature", "gene"]).reset_index(drop=True)

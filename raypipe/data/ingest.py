@@ -1,0 +1,235 @@
+"""From a study's files to a cohort, its outcomes and an audit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data import pathways, selection
+from raypipe.data.annotation import Annotation
+from raypipe.data.assays import finish_assay, transform_assay
+from raypipe.data.audit import Audit
+from raypipe.data.batch import require_correctable
+from raypipe.data.checks import Evidence, check_samples
+from raypipe.data.clinical import Clinical
+from raypipe.data.cohort import Assay, Cohort, Outcomes
+from raypipe.data.features import link_genes, name_rows, naming
+from raypipe.data.gene_sets import read_gene_sets
+from raypipe.data.genes import ENSEMBL, ENTREZ, GeneIndex, spell
+from raypipe.data.long_tables import mask_panels
+from raypipe.data.matrix import Matrix
+from raypipe.data.orientation import orient
+from raypipe.data.outcomes import build_outcomes, interpret, recorded_sex
+from raypipe.data.readers import read_assay
+from raypipe.data.reference import Unavailable
+from raypipe.data.samples import unite
+from raypipe.data.spec import Inputs
+from raypipe.data.values import gather
+from raypipe.errors import InputError
+
+DEFAULT_GENE_SETS = "pid"
+
+
+@dataclass(frozen=True)
+class Ingested:
+    """What `read_study` returns."""
+
+    cohort: Cohort
+    outcomes: Outcomes
+    audit: Audit
+
+
+def read_study(study: Inputs, *, needs_pathways: bool, needs_network: bool = False) -> Ingested:
+    """Read, match, transform and audit a study's input, or raise `InputError`.
+
+    The cohort does not depend on the order of rows, columns or assays, nor on the clinical table
+    beyond `batch` and `samples`.
+    """
+    try:
+        return _Ingestion(study, needs_pathways, needs_network).run()
+    except MemoryError:
+        raise InputError(
+            "The cohort does not fit in memory. List fewer `features` of the widest assay, or use "
+            "a larger machine."
+        ) from None
+
+
+class _Ingestion:
+    """The steps of `read_study`, and what they share."""
+
+    def __init__(self, study: Inputs, needs_pathways: bool, needs_network: bool) -> None:
+        self.study, self.needs_pathways, self.needs_network = study, needs_pathways, needs_network
+        self.audit = Audit()
+        self.annotation = Annotation(study.annotation, self.audit)
+        self.clinical = Clinical(study.clinical, self.audit)
+        self.matrices: dict[str, Matrix] = {}
+        self.unavailable: dict[str, Unavailable] = {}
+
+    def run(self) -> Ingested:
+        study, audit = self.study, self.audit
+        sets = self._read_assays_and_gene_sets()
+        columns, table = self._match_samples()
+        samples = table.index
+        outcomes = build_outcomes(study, self.clinical, table, audit)
+        batches = self._batches(table, outcomes)
+        what = {
+            name: naming(study.assays[name].kind, matrix.rows, self.annotation)
+            for name, matrix in self.matrices.items()
+        }
+        self._require_gene_table(sets, what)
+        evidence = {
+            name: self._build(name, what[name], columns[name], samples, batches) for name in columns
+        }
+        assays = {name: item.assay for name, item in evidence.items()}
+        self._require_discovery(assays)
+        members, gene_sets = self._map_pathways(assays, sets, samples)
+        network = self.annotation.network() if self.needs_network else None
+        check_samples(evidence, samples, recorded_sex(table), audit)
+        return Ingested(
+            Cohort(samples.tolist(), assays, members, gene_sets, network), outcomes, audit
+        )
+
+    def _read_assays_and_gene_sets(self) -> pd.DataFrame | None:
+        study, audit = self.study, self.audit
+        for name, spec in sorted(study.assays.items()):
+            self.matrices[name] = matrix = read_assay(
+                name, spec, self.annotation, audit, needs_genes=self.needs_pathways
+            )
+            for note in matrix.notes:
+                audit.note("Assays", f"{name}: {note}")
+            audit.warnings += matrix.warnings
+        sets = None
+        if study.gene_sets is not None or self.needs_pathways:
+            try:
+                source = DEFAULT_GENE_SETS if study.gene_sets is None else study.gene_sets
+                sets = read_gene_sets(source, audit)
+            except Unavailable as error:
+                if self.needs_pathways:
+                    raise Unavailable(f"{error} `method: pca` needs no gene sets.") from None
+                audit.warnings.append(f"The gene sets are left out: {error}")
+        known = self.annotation.genes.names
+        if sets is not None:
+            known = known.append(pd.Index(spell(sets["gene"].unique())))
+        # A number may as well be a sample's name as an Entrez ID.
+        known = known[~known.astype(str).str.fullmatch(r"\d{1,3}")]
+        self.matrices = orient(self.matrices, known, self.clinical.possible_names)
+        return sets
+
+    def _match_samples(self) -> tuple[dict[str, pd.Series], pd.DataFrame]:
+        """Return each assay's column for each sample, and the samples' clinical table."""
+        study, audit = self.study, self.audit
+        columns = {
+            name: selection.tumour_columns(name, study.assays[name].kind, matrix, audit)
+            for name, matrix in self.matrices.items()
+        }
+        index = unite(at.index for at in columns.values())
+        columns = {n: at.set_axis(index.names[index.locate(at.index)]) for n, at in columns.items()}
+        present = selection.presence(index, columns)
+        selection.require_overlap(present)
+        table = self.clinical.match(index, [matrix.columns for matrix in self.matrices.values()])
+        keep = selection.choose_samples(present, study.samples, self.clinical, table, audit)
+        selection.report_presence(present[keep], audit)
+        columns = {name: at[at.index.isin(index.names[keep])] for name, at in columns.items()}
+        return columns, table[keep]
+
+    def _batches(self, table: pd.DataFrame, outcomes: Outcomes) -> pd.Series | None:
+        if self.study.batch is None:
+            return None
+        column = self.clinical.column(table, self.study.batch, "batch")
+        batches = interpret(column).astype(str).str.removesuffix(".0").where(column.notna())
+        labels = outcomes.clinical[outcomes.labels]
+        require_correctable(batches, labels, self.clinical.name)
+        return batches
+
+    def _require_gene_table(self, sets: pd.DataFrame | None, what: dict[str, str]) -> None:
+        """Fetch the gene table if what must be joined is named in different ways."""
+        needed = [_namespace(sets["gene"])] if sets is not None and self.needs_pathways else []
+        for name, matrix in self.matrices.items():
+            smoothed = self.needs_network and self.study.assays[name].kind == "mutations"
+            needed += ["symbol"] if smoothed else []
+            if (self.needs_pathways or smoothed) and what[name] not in ("region", "other"):
+                own = _namespace(pd.Series(matrix.rows)) if what[name] == "gene" else "symbol"
+                needed.append(own)
+        if len(set(needed)) > 1:
+            self.annotation.require_genes()
+
+    def _build(
+        self, name: str, what: str, columns: pd.Series, samples: pd.Index, batches: pd.Series | None
+    ) -> Evidence:
+        study, audit = self.study, self.audit
+        spec, matrix = study.assays[name], self.matrices.pop(name)
+        mask_panels(matrix, spec.panels, spec.sample_panels, audit)
+        names = name_rows(name, spec, matrix, what, self.annotation, audit)
+        any_of = spec.kind == "mutations"
+        features, values = gather(
+            matrix.values, names, columns.sort_index().to_numpy(), any_of=any_of
+        )
+        del matrix  # The raw values may take as much memory as all the rest.
+        if len(features) < len(names) and not any_of:
+            repeats = len(names) - len(features)
+            audit.note("Assays", f"{name}: {repeats:,} row(s) that repeat a name were averaged in.")
+        data = transform_assay(name, study, features, values, audit)
+        del values
+        try:
+            links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
+        except Unavailable as error:
+            if not self.needs_pathways:
+                raise
+            # Low coverage elsewhere would make the download pointless, so it is reported first.
+            self.unavailable[name] = error
+            links = link_genes(data.features, "region", self.annotation, needed=False)
+        if study.sex_chromosomes == "exclude":
+            _report_sex_coverage(name, what, self.annotation, links.genes.empty, audit)
+        assay = finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit)
+        return Evidence(assay, samples.get_indexer(columns.index), links.sex)
+
+    def _require_discovery(self, assays: dict[str, Assay]) -> None:
+        idle = [name for name, assay in assays.items() if not assay.discovery.any()]
+        why = "all are constant, too rare, mostly missing or on a sex chromosome"
+        if len(idle) == len(assays):
+            raise InputError(
+                f"No feature of {' or '.join(idle)} can tell samples apart: {why}. Check the files."
+            )
+        self.audit.warnings += [
+            f"No feature of {name} informs the subtypes: {why}." for name in idle
+        ]
+
+    def _map_pathways(
+        self, assays: dict[str, Assay], sets: pd.DataFrame | None, samples: pd.Index
+    ) -> tuple[pathways.Pathways, dict[str, list[str]]]:
+        if sets is None:
+            return {}, {}
+        sets = sets.assign(gene=self.annotation.genes.resolve(sets["gene"]).to_numpy())
+        sets = sets[sets["gene"] != ""].drop_duplicates().sort_values(["set", "gene"])
+        if self.needs_pathways:
+            pathways.require_named(assays, sets, self.unavailable)
+        for error in self.unavailable.values():
+            raise error
+        members = pathways.map_pathways(assays, sets, self.audit)
+        if self.needs_pathways:
+            pathways.require_coverage(assays, members, sets, samples, self.audit)
+        return members, {str(name): genes.tolist() for name, genes in sets.groupby("set")["gene"]}
+
+
+def _namespace(names: pd.Series) -> str:
+    """Tell by what most genes are named."""
+    some = GeneIndex().resolve(names[:: max(1, len(names) // 2_000)])
+    shares = {pattern: np.mean(some.str.fullmatch(pattern)) for pattern in (ENSEMBL, ENTREZ)}
+    return next((pattern for pattern, share in shares.items() if share > 0.5), "symbol")
+
+
+def _report_sex_coverage(
+    name: str, what: str, annotation: Annotation, unlinked: bool, audit: Audit
+) -> None:
+    if what == "probe" and unlinked:
+        audit.warnings.append(
+            f"The probes of {name} on the sex chromosomes could not be left out, so clusters may "
+            "follow sex. Set `annotation.probes` to 27k, 450k, epic or a table of your own."
+        )
+    elif what == "gene" and not annotation.genes.tables:
+        audit.note(
+            "Checks",
+            f"{name}: with no gene table, retired symbols were not updated, and of the sex "
+            "chromosomes only the genes known to differ by sex were left out. "
+            "`annotation.genes: hgnc` does both in full.",
+        )

@@ -1,0 +1,89 @@
+"""Finding the separator and the header row from the top of a table."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+
+from raypipe.data.numbers import is_missing, is_number
+from raypipe.errors import InputError
+
+COMMENT = ("#", "!", "```")
+HEAD_ROWS = 300
+_PROBE_COLUMNS = 2_000
+
+
+@dataclass(frozen=True)
+class Header:
+    """The column names of a table, and the position of its first row of data."""
+
+    names: list[str]
+    first_row: int
+
+
+def split_rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """Split lines into cells, honouring quotes."""
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def filled(row: Sequence[str]) -> int:
+    """Count the cells that are not blank."""
+    return sum(map(bool, map(str.strip, row)))
+
+
+def find_separator(lines: Sequence[str]) -> str:
+    """Return the separator that cuts the most lines into the same number of cells."""
+    content = [line for line in lines if line.strip() and not line.startswith(COMMENT)][:40]
+
+    def regularity(separator: str) -> int:
+        if not any(separator in line for line in content):
+            return 0
+        try:
+            widths = Counter(map(len, split_rows(content, separator)))
+        except csv.Error:
+            return 0
+        if separator == "\t":  # Tabs are rare in text, and editors trim those that end a line.
+            return widths.total() - widths[1]
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    scores = {separator: regularity(separator) for separator in "\t;,"}
+    best = max(scores, key=scores.__getitem__)
+    return best if 2 * scores[best] >= len(content) else " "
+
+
+def is_text_row(row: Sequence[str]) -> bool:
+    """Tell whether a row has words and no number."""
+    cells = pa.array(row[:_PROBE_COLUMNS], pa.string())
+    return not is_number(cells).any() and not is_missing(cells).all()
+
+
+def find_header(rows: Sequence[list[str]], name: str) -> Header:
+    """Find the column names below any comments, titles and names of column groups."""
+    counts = [filled(row) for row in rows]
+    body = [i for i, row in enumerate(rows) if counts[i] and not row[0].startswith(COMMENT)]
+    if not body:
+        raise InputError(f"{name}: the file holds no table. Export it again.")
+    fullest = max(counts[i] for i in body)
+    # The corner above the row names may be blank, or absent as R leaves it.
+    width = Counter(len(rows[i]) for i in reversed(body)).most_common(1)[0][0]
+    cornerless = {i: not rows[i][0].strip() or len(rows[i]) == width - 1 > 1 for i in body}
+    at = next(i for i in body if counts[i] + cornerless[i] >= 0.7 * fullest)
+    below = next((i for i in body if i > at), None)
+
+    if below is not None and is_text_row(rows[below]):
+        distinct, distinct_below = (len(set(rows[i]) - {""}) for i in (at, below))
+        if distinct + cornerless[at] < distinct_below == counts[below] >= fullest:
+            at = below
+    names = rows[at]
+    if at and counts[at - 1] >= fullest and rows[at - 1][0].startswith("#"):
+        commented = [rows[at - 1][0].lstrip("# "), *rows[at - 1][1:]]
+        if is_text_row(commented) and not is_text_row(names):
+            names, at = commented, at - 1
+    if len(names) == width - 1 and any(
+        len(row) == width and row[-1].strip() for row in islice(rows, at + 1, None)
+    ):
+        names = ["", *names]
+    return Header([cell.strip() for cell in names], at + 1)

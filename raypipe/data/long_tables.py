@@ -1,0 +1,136 @@
+"""Assays with a row for each sample and gene: MAF, and cBioPortal's long copy-number table."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data import files
+from raypipe.data.audit import Audit, listing
+from raypipe.data.genes import spell
+from raypipe.data.matrix import Matrix
+from raypipe.data.samples import SampleIndex, parse_barcodes
+from raypipe.data.tables import Table, find_column, label_key, read_columns, to_numbers
+from raypipe.errors import InputError
+
+SAMPLE = ("Tumor_Sample_Barcode", "sample", "sample_id", "patient", "patient_id")
+_COLUMNS = {
+    "sample": SAMPLE,
+    "gene": ("Hugo_Symbol", "gene", "symbol", "gene symbol", "Entrez_Gene_Id"),
+    "entrez": ("Entrez_Gene_Id",),
+    "effect": ("Variant_Classification", "effect", "consequence"),
+    "status": ("Mutation_Status",),
+    "value": ("value",),
+}
+# MAF classes and Sequence Ontology terms that leave the protein as it is.
+_SILENT = frozenset(
+    "silent synonymous synonymoussnv synonymousvariant stopretainedvariant startretainedvariant "
+    "intron intronvariant 3utr 5utr 3primeutrvariant 5primeutrvariant 3flank 5flank igr "
+    "upstreamgenevariant downstreamgenevariant intergenicvariant rna lincrna spliceregion "
+    "spliceregionvariant noncodingtranscriptexonvariant noncodingtranscriptvariant "
+    "nmdtranscriptvariant maturemirnavariant targetedregion splicepolypyrimidinetractvariant".split()
+)
+_NOT_SOMATIC = ("germline", "wildtype", "loh")
+
+
+def is_long(table: Table) -> bool:
+    """Tell whether a table has both a column of samples and a column of genes."""
+    return all(find_column(table.columns, _COLUMNS[key]) for key in ("sample", "gene"))
+
+
+def _read(table: Table, keys: list[str], required: list[str]) -> pd.DataFrame:
+    wanted = {key: _COLUMNS[key] for key in keys}
+    if find_column(table.columns, _COLUMNS["gene"][:-1]):
+        wanted["entrez"] = _COLUMNS["entrez"]
+    rows = read_columns(table, wanted, required=required)
+    rows = rows.reindex(columns=[*keys, "entrez"], fill_value="")
+    # Files joined end to end repeat their header.
+    return rows[(rows["sample"] != "") & (rows["sample"] != find_column(table.columns, SAMPLE))]
+
+
+def _grid(name: str, rows: pd.DataFrame, samples: pd.Index, fill: float) -> tuple[Matrix, tuple]:
+    """Return an empty matrix for the genes of `rows`, and the cell of each row."""
+    codes, genes = pd.MultiIndex.from_frame(rows[["gene", "entrez"]]).factorize()
+    files.require_size(name, len(genes), len(samples))
+    matrix = Matrix(
+        name,
+        rows=genes.get_level_values(0),
+        columns=samples,
+        values=np.full((len(genes), len(samples)), fill, np.float32),
+        second_names=genes.get_level_values(1),
+        features_in_rows=True,
+    )
+    return matrix, (codes, samples.get_indexer(pd.Index(rows["sample"])))
+
+
+def read_long_values(table: Table) -> Matrix:
+    """Spread a table of sample, gene and value. A pair that is not listed is a gap."""
+    keys = ["sample", "gene", "value"]
+    rows = _read(table, keys, keys)
+    rows["value"] = to_numbers(rows["value"], table.name)
+    rows = rows.groupby(["sample", "gene", "entrez"], as_index=False)[["value"]].mean()
+    if np.isinf(rows["value"]).any():
+        raise InputError(f"{table.name}: a value is infinite. Leave the cell empty.")
+    matrix, cells = _grid(table.name, rows, pd.Index(rows["sample"].unique()), np.nan)
+    matrix.values[cells] = rows["value"]
+    return matrix
+
+
+def read_maf(table: Table, sequenced: Sequence[str] | None) -> Matrix:
+    """Return which genes have a somatic variant that changes the protein.
+
+    A sample counts as sequenced if it has any row, even a silent one, or is in `sequenced`.
+    """
+    rows = _read(table, ["sample", "gene", "effect", "status"], ["sample", "gene", "effect"])
+    samples = pd.Index(rows["sample"].unique())
+    if sequenced:
+        samples = samples.append(_not_among(pd.Index(sequenced).unique(), samples))
+    effects = rows["effect"].unique()
+    silent = [e for e in effects if _SILENT >= set(map(label_key, _terms(e)))]
+    somatic = ~rows["status"].str.lower().isin(_NOT_SOMATIC)
+    named = ~rows["gene"].str.lower().isin(["", "unknown", "."]) | ~rows["entrez"].isin(["", "0"])
+    kept = rows[~rows["effect"].isin(silent) & somatic & named]
+    if kept.empty:
+        raise InputError(f"{table.name}: no variant changes a protein. Remove this assay.")
+    matrix, cells = _grid(table.name, kept.replace({"gene": {"Unknown": ""}}), samples, 0)
+    matrix.values[cells] = 1
+    matrix.notes.append(
+        f"{len(kept):,} of {len(rows):,} variants count; the rest are silent, non-coding or not "
+        "somatic. A sample with no row is taken as not sequenced"
+        + (", unless `sequenced` lists it." if sequenced else "; `sequenced` can say otherwise.")
+    )
+    return matrix
+
+
+def _terms(effect: str) -> list[str]:
+    return effect.replace("&", ";").replace(",", ";").split(";")
+
+
+def _not_among(names: pd.Index, present: pd.Index) -> pd.Index:
+    """Return the names that are no other spelling of one that is present."""
+    known = parse_barcodes(present)
+    index = SampleIndex(pd.Index(known["sample"].unique()))
+    seen = pd.MultiIndex.from_arrays([index.locate(present), known["rank"]])
+    given = pd.MultiIndex.from_arrays([index.locate(names), parse_barcodes(names)["rank"]])
+    bare = names.str.count(r"[-._]") == 2  # A patient's barcode stands for any of their tumours.
+    return names[~(given.isin(seen) | (bare & (given.get_level_values(0) >= 0)))]
+
+
+def mask_panels(
+    matrix: Matrix,
+    panels: Mapping[str, Sequence[str]],
+    sample_panels: Mapping[str, str],
+    audit: Audit,
+) -> None:
+    """Turn the zeros of genes that a sample's panel did not cover into gaps."""
+    if unknown := set(sample_panels.values()) - panels.keys():
+        audit.warnings.append(
+            f"{matrix.name}: the genes of panel {listing(sorted(unknown))} are not known, so a gene "
+            "that it did not cover counts as not mutated. List them under the assay's `panels`."
+        )
+    if not sample_panels:
+        return
+    genes, panel_of = spell(matrix.rows), matrix.columns.map(dict(sample_panels))
+    for panel, covered in panels.items():
+        cells = np.ix_(~genes.isin(spell(covered)).to_numpy(), panel_of == panel)
+        matrix.values[cells] = np.where(matrix.values[cells] == 0, np.nan, matrix.values[cells])

@@ -1,0 +1,301 @@
+"""Tables of numbers with named rows and columns, as they lie in the file."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from os import PathLike, fspath
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raypipe.data import files
+from raypipe.data.files import Source
+from raypipe.data.layout import is_text_row
+from raypipe.data.numbers import NotANumber, NumberReader, is_missing, is_number
+from raypipe.data.tables import Table, as_text, label_key, load_frame, open_table
+from raypipe.errors import InputError
+
+# Headers of columns that name or describe a row, best name first, as `label_key` spells them.
+FEATURE_HEADERS = (
+    "probe", "probeid", "probesetid", "idref", "ilmnid", "cpg", "compositeelementref", "mirna",
+    "mirnaid", "hugosymbol", "genesymbol", "symbol", "genename", "gene", "genes", "ensemblid",
+    "ensemblgeneid", "ensembl", "geneid", "entrezgeneid", "entrezid", "entrez", "locusid",
+    "feature", "featureid", "protein", "metabolite",
+)  # fmt: skip
+SAMPLE_HEADERS = (
+    "sample", "sampleid", "samples", "samplename", "patient", "patientid", "subject", "subjectid",
+    "caseid", "barcode", "tumorsamplebarcode",
+)  # fmt: skip
+_NEUTRAL_HEADERS = ("entitystableid", "id", "name", "", "unnamed0")
+_DESCRIPTIONS = (
+    "description", "cytoband", "chr", "chrom", "chromosome", "start", "end", "strand", "length",
+    "genetype", "biotype", "genomiccoordinate", "transcriptid", "transcriptids",
+)  # fmt: skip
+_NAMING = FEATURE_HEADERS + SAMPLE_HEADERS + _NEUTRAL_HEADERS
+_SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "ensembl", "geneid")
+_TOTALS = r"(?i)(grand )?totals?:?|sum:?"
+_PROBE_ROWS = 50
+MAX_VALUE = 1e15
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Numbers with the labels that the input gives them.
+
+    Attributes
+    ----------
+    values
+        Shape ``(len(rows), len(columns))``, NaN where missing.
+    corner
+        The header of the row names.
+    second_names
+        Another identifier of each row, such as its Entrez ID, where the table has one.
+    features_in_rows
+        The orientation, where the format fixes it.
+    """
+
+    name: str
+    rows: pd.Index
+    columns: pd.Index
+    values: np.ndarray
+    corner: str = ""
+    second_names: pd.Index | None = None
+    features_in_rows: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def transposed(self) -> Self:
+        """Swap rows and columns, without a copy."""
+        return replace(
+            self, rows=self.columns, columns=self.rows, values=self.values.T, second_names=None
+        )
+
+
+def read_sample_table(source: Source | PathLike[str]) -> pd.DataFrame:
+    """Return a table with samples in rows as float64, sorted by sample and by column."""
+    source = source if isinstance(source, pd.DataFrame) else fspath(source)
+    matrix = read_matrix(source, dtype=np.float64)
+    require_unique(matrix.rows, "sample", matrix.name)
+    require_unique(matrix.columns, "column", matrix.name)
+    frame = pd.DataFrame(matrix.values, matrix.rows.rename("sample"), matrix.columns)
+    return frame.sort_index().sort_index(axis=1)
+
+
+def require_unique(labels: pd.Index, what: str, name: str) -> None:
+    """Raise `InputError` if a label is blank or occurs twice."""
+    if (labels == "").any():
+        raise InputError(f"{name}: a {what} with values has no name. Name it or remove it.")
+    repeated = labels[labels.duplicated()].unique()
+    if len(repeated):
+        raise InputError(
+            f"{name}: {len(repeated)} {what} name(s) occur more than once, starting with "
+            f"{repeated[0]!r}. Keep one of each, or give each its own name."
+        )
+
+
+def read_matrix(source: Source, *, sheet: str | None = None, dtype: type = np.float32) -> Matrix:
+    """Read a table of numbers in any format."""
+    if (frame := load_frame(source)) is not None:
+        return from_frame(frame, files.describe(source), dtype=dtype)
+    with open_table(source, sheet=sheet) as table:
+        return from_table(table, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """Positions of the columns that hold names and values."""
+
+    names: list[int]
+    values: list[int]
+    warnings: list[str]
+
+
+def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name: str) -> _Roles:
+    """Tell names from values, given which columns hold only words and which hold nothing."""
+    keys = pd.Index(columns).str.replace(r"[\W_]+", "", regex=True).str.lower()
+    # A column with no header counts as a name only if it is the first in use or holds words.
+    unnamed = (np.array(columns) == "") & ~text
+    first = int(np.argmax(~(unnamed & blank)))
+    naming = keys.isin(_NAMING) & ~blank & (text | (keys != "") | (np.arange(len(keys)) == first))
+    ranked = sorted(np.flatnonzero(naming), key=lambda i: (not text[i], _NAMING.index(keys[i])))
+    if text[first] and not naming[first] and keys[first] not in _DESCRIPTIONS:
+        ranked.insert(0, first)
+    others = np.flatnonzero(text & ~keys.isin(_DESCRIPTIONS))
+    label = ranked[0] if ranked else others[0] if len(others) and others[0] == first else None
+    if label is None:
+        last = len(columns) - 1
+        label = last if text[last] and keys[last] not in _DESCRIPTIONS else first
+    names = [int(label), *[int(i) for i in ranked[1:] if keys[i] in _SECOND_NAMES][:1]]
+
+    known = naming | keys.isin(_DESCRIPTIONS) | (keys.isin(_NAMING) & (keys != ""))
+    known[label] = True
+    ignored = [columns[i] for i in np.flatnonzero(text & ~known)]
+    values = np.flatnonzero(~known & ~text).tolist()
+    if len(ignored) >= len(values):
+        found = f"column {ignored[0]!r} holds text" if ignored else "there is only one column"
+        raise InputError(
+            f"{name}: this is not a matrix of numbers, as {found}. Give a table with names in its "
+            "first row and column and numbers elsewhere, separated by tabs, commas or semicolons."
+        )
+    warnings = [f"{name}: column {c!r} holds text, not numbers, and was left out." for c in ignored]
+    return _Roles(names, values, warnings)
+
+
+def _kinds_of(columns: list[pa.Array]) -> tuple[np.ndarray, np.ndarray]:
+    """Tell from their first cells which columns hold only words, and which hold nothing."""
+    rows = _PROBE_ROWS if len(columns) < 10_000 else 5
+    cells = pa.concat_arrays([column[:rows] for column in columns])
+    missing = is_missing(cells).reshape(len(columns), -1)
+    numbers = is_number(cells).reshape(len(columns), -1).sum(axis=1)
+    words = (~missing).sum(axis=1) - numbers
+    return (words > 0) & (numbers == 0), missing.all(axis=1)
+
+
+def _labels(cells: pa.Array) -> np.ndarray:
+    return pc.utf8_trim_whitespace(cells.fill_null("NA")).to_numpy(zero_copy_only=False)
+
+
+def _data_blocks(table: Table, skip: int) -> Iterator[list[pa.Array]]:
+    """Yield the blocks without the `skip` first rows, and without a second header of units."""
+    blocks = table.blocks(False)
+    first = [column[skip:] for column in next(blocks, [])]
+    if not first or not len(first[0]):
+        raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
+    top = [column[0].as_py() or "" for column in first[1:200]]
+    if len(first[0]) > 1 and len(top) > 2 and is_text_row(top) and 2 * len(set(top)) <= len(top):
+        first = [column[1:] for column in first]
+    return chain([first], blocks)
+
+
+def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
+    """Read the numbers of an open table, a block at a time."""
+    gct = _gct_shape(table)
+    blocks = _data_blocks(table, skip=gct[3] if gct else 0)
+    first = next(blocks)
+    if gct:
+        roles = _Roles([0], list(range(1 + gct[2], 1 + gct[2] + gct[1])), [])
+    else:
+        roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
+    columns = pd.Index([table.columns[i] for i in roles.values])
+    reader, buffer, names = NumberReader(), bytearray(), []
+    n_rows = 0
+    for block in chain([first], blocks):
+        n_rows += len(block[0])
+        files.require_size(table.name, n_rows, len(columns))
+        names.append([_labels(block[i]) for i in roles.names])
+        values = _read_cells(
+            reader, [block[i] for i in roles.values], names[-1][0], columns, table.name
+        )
+        with np.errstate(over="ignore"):
+            buffer += values.T.astype(dtype, order="C").data  # Grows in place, with no copy.
+    labels = [pd.Index(np.concatenate(pieces)) for pieces in zip(*names, strict=True)]
+    values = np.frombuffer(buffer, dtype).reshape(n_rows, -1)
+    matrix = _assemble(table.name, table.columns, roles, labels, values)
+    if gct and len(matrix.rows) < gct[0]:
+        raise InputError(
+            f"{table.name}: the second line promises {gct[0]} rows, but there are "
+            f"{len(matrix.rows)}. Download the file again, or correct that line."
+        )
+    return replace(matrix, features_in_rows=True) if gct else matrix
+
+
+def _read_cells(
+    reader: NumberReader, cells: list[pa.Array], rows: np.ndarray, columns: pd.Index, name: str
+) -> np.ndarray:
+    """Return columns of text as numbers, shape ``(n_columns, n_rows)``."""
+    try:
+        return reader.read(pa.concat_arrays(cells)).reshape(len(cells), -1)
+    except NotANumber as error:
+        column, row = divmod(error.position, len(rows))
+        raise InputError(
+            f"{name}: in row {rows[row]!r}, column {columns[column]!r}, {error.problem}"
+        ) from None
+
+
+def _gct_shape(table: Table) -> tuple[int, int, int, int] | None:
+    """Return a GCT file's numbers of rows, samples, describing columns and describing rows."""
+    top = [" ".join(row).split() for row in table.preamble[:2]]
+    if len(top) < 2 or top[0] not in (["#1.2"], ["#1.3"]):
+        return None
+    sizes = [int(cell) for cell in top[1] if cell.isdecimal()]
+    rows, samples, extra_columns, extra_rows = [*sizes, 1, 0, 0, 0][:4]
+    if 1 + extra_columns + samples != len(np.trim_zeros(np.array(table.columns) != "", "b")):
+        raise InputError(
+            f"{table.name}: the second line promises {samples} samples, which the header does not "
+            "have. Correct that line."
+        )
+    return rows, samples, extra_columns, extra_rows
+
+
+def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> Matrix:
+    """Take the numbers of a typed table whose row names are among its columns."""
+    if frame.empty:
+        raise InputError(f"{name}: the table is empty.")
+    files.require_size(name, *frame.shape)
+    typed = np.array([kind.kind in "biuf" for kind in frame.dtypes])
+    words = {int(i): as_text(frame.iloc[:, i]) for i in np.flatnonzero(~typed)}
+    text, blank = np.zeros((2, len(typed)), bool)
+    if words:
+        text[~typed], blank[~typed] = _kinds_of(list(words.values()))
+    headers = list(frame.columns)
+    if typed.all() and frame.dtypes.iloc[0].kind == "f" and label_key(headers[0]) not in _NAMING:
+        raise InputError(f"{name}: the rows have no names. Put the names in the index.")
+    roles = _assign_roles(headers, text, blank, name)
+    labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names]
+    positions, columns = np.array(roles.values), frame.columns[roles.values]
+    values = np.empty((len(frame), len(columns)), dtype)
+    numeric = typed[positions]
+    with np.errstate(over="ignore"):
+        values[:, numeric] = frame.iloc[:, positions[numeric]].to_numpy(dtype, na_value=np.nan)
+        if not numeric.all():
+            cells = [words[i] for i in positions[~numeric]]
+            rows = labels[0].to_numpy()
+            read = _read_cells(NumberReader(), cells, rows, columns[~numeric], name)
+            values[:, ~numeric] = read.T
+    return _assemble(name, headers, roles, labels, values)
+
+
+def _assemble(
+    name: str, headers: list[str], roles: _Roles, labels: list[pd.Index], values: np.ndarray
+) -> Matrix:
+    columns = pd.Index(headers)[roles.values]
+    second = labels[1] if len(labels) > 1 else None
+    corner = headers[roles.names[0]]
+    return tidy(Matrix(name, labels[0], columns, values, corner, second, warnings=roles.warnings))
+
+
+def tidy(matrix: Matrix) -> Matrix:
+    """Drop the empty rows and columns and the totals that spreadsheets add; refuse infinities."""
+    kept = []
+    for labels, values in ((matrix.rows, matrix.values), (matrix.columns, matrix.values.T)):
+        keep = np.asarray(labels != "")
+        keep[~keep] = ~np.isnan(values[~keep]).all(axis=1)
+        for last in np.flatnonzero(keep)[-1:]:
+            if re.fullmatch(_TOTALS, labels[last]):
+                keep[last] = False
+                matrix.notes.append(f"the totals, {labels[last]!r}, were left out.")
+        kept.append(keep)
+    rows, columns = kept
+    if not (rows.all() and columns.all()):
+        matrix = replace(
+            matrix,
+            rows=matrix.rows[rows],
+            columns=matrix.columns[columns],
+            values=matrix.values[np.ix_(rows, columns)],
+            second_names=None if matrix.second_names is None else matrix.second_names[rows],
+        )
+    extremes = [f.reduce(matrix.values, axis=None, initial=np.nan) for f in (np.fmin, np.fmax)]
+    if np.isnan(extremes).any():
+        raise InputError(f"{matrix.name}: the table holds no numbers. Export it again.")
+    if np.abs(extremes).max() > MAX_VALUE:
+        row, column = np.argwhere(abs(matrix.values) > MAX_VALUE)[0]
+        raise InputError(
+            f"{matrix.name}: the value in row {matrix.rows[row]!r}, column "
+            f"{matrix.columns[column]!r} is infinite or above {MAX_VALUE:g}. Leave the cell empty, "
+            "or give the values as they were before a logarithm."
+        )
+    return matrix

@@ -1,0 +1,108 @@
+"""Cells of text as numbers, in the ways that programs and spreadsheets write them."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING = (
+    r"(?i)^(|na|n/a|n\.a\.|-?nan|<na>|null|none|\.|'?--?|\?|unknown|not reported|not available"
+    r"|\[[a-z ]+\]|#n/a|#[a-z/0]+[!?])$"
+)
+_SPACES = r"[\s\x{a0}\x{202f}]"
+
+
+def _number(point: str, group: str) -> str:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group} '\x{{a0}}\x{{202f}}]\d{{3}})+"
+    body = rf"(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d+)?"
+    return rf"(?i)^[-+−]?(?:{body}|inf|infinity)$"
+
+
+_NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+_PROBE = 20_000
+
+
+class NotANumber(ValueError):
+    """The cell at `position` cannot be read; `problem` says why and what to do."""
+
+    def __init__(self, position: int, problem: str) -> None:
+        super().__init__(problem)
+        self.position, self.problem = position, problem
+
+
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def _trim(cells: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(cells.fill_null(""))
+
+
+def is_missing(cells: pa.Array) -> np.ndarray:
+    """Tell which cells say that the value is unknown."""
+    return _matches(_trim(cells), MISSING)
+
+
+def is_number(cells: pa.Array) -> np.ndarray:
+    """Tell which cells hold a number, with either decimal mark."""
+    cells = _trim(cells)
+    return _matches(cells, _NUMBER["."]) | _matches(cells, _NUMBER[","])
+
+
+class NumberReader:
+    """Reads the blocks of one table or column, all with the same decimal mark."""
+
+    def __init__(self) -> None:
+        self._point: str | None = None
+
+    def read(self, cells: pa.Array) -> np.ndarray:
+        """Return float64 values, NaN where missing, or raise `NotANumber`."""
+        if self._point is None:
+            self._point = _decimal_mark(_trim(cells[:_PROBE]))
+        try:
+            plain = pc.replace_substring(cells, ",", ".") if self._point == "," else cells
+            values = pc.cast(plain, pa.float64()).to_numpy(zero_copy_only=False)
+            if self._point == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
+                return values
+        except pa.ArrowInvalid:
+            pass
+        return self._read_untidy(_trim(cells))
+
+    def _read_untidy(self, cells: pa.Array) -> np.ndarray:
+        self._point = self._point or _decimal_mark(cells)
+        point = self._point or "."
+        missing = _matches(cells, MISSING)
+        wrong = ~missing & ~_matches(cells, _NUMBER[point])
+        if wrong.any():
+            position = int(wrong.argmax())
+            text = cells[position].as_py()[:60]
+            if is_number(cells[position : position + 1])[0]:
+                problem = f"{text!r} has another decimal mark than other values. Use one mark."
+            else:
+                problem = f"{text!r} is not a number. Correct it, or leave the cell empty."
+            raise NotANumber(position, problem)
+        cells = pc.if_else(pa.array(missing), None, cells)
+        group = "," if point == "." else r"\."
+        cells = pc.replace_substring_regex(cells, rf"{group}|'|{_SPACES}|^\+", "")
+        cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
+        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _decimal_mark(cells: pa.Array) -> str | None:
+    """Return the decimal mark that the cells show, if they show one."""
+    with_point, with_comma = _matches(cells, _NUMBER["."]), _matches(cells, _NUMBER[","])
+    only_point, only_comma = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
+    if only_point or only_comma:
+        return "." if only_point >= only_comma else ","
+    # Every mark is followed by three digits. Beside whole hundreds, it may group thousands.
+    points, commas = with_point & _matches(cells, r"\."), with_point & _matches(cells, ",")
+    grouped = _matches(cells, r"^-?\d{3}$").any() and not _matches(cells, r"^-?\d{4,}$").any()
+    if points.any() and (grouped or commas.any()):
+        position = int(points.argmax())
+        raise NotANumber(
+            position,
+            f"{cells[position].as_py()!r} may have a decimal point or a thousands separator. "
+            "Save the file without thousands separators.",
+        )
+    if commas.any():
+        return "." if grouped else ","
+    return "." if points.any() else None

@@ -1,0 +1,121 @@
+"""Which features of each assay belong to each pathway."""
+
+from collections.abc import Collection, Mapping
+from math import ceil
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data.audit import Audit, listing
+from raypipe.data.cohort import Assay
+from raypipe.errors import InputError
+
+MIN_PATHWAY_FEATURES = 3
+MIN_PATHWAYS = 5
+MAX_PATHWAY_MIRNAS = 10
+_REMEDY = (
+    "Use gene symbols, Ensembl or Entrez IDs, or give `annotation` tables or other `gene_sets`; "
+    "or set `method: pca`, which needs no gene names."
+)
+
+Pathways = dict[str, dict[str, np.ndarray]]
+
+
+def _members(assay: Assay, sets: pd.DataFrame) -> pd.DataFrame:
+    """Return the columns ``set`` and ``feature``, sorted."""
+    links = assay.genes[assay.discovery[assay.genes["feature"]]]
+    pairs = links.merge(sets, on="gene").groupby(["set", "feature"]).size().reset_index(name="hits")
+    if assay.kind != "mirna" or pairs.empty:
+        return pairs
+    # A miRNA has hundreds of targets and touches most pathways, which would then all share one
+    # signal. A pathway keeps only those whose targets it is richest in.
+    universe = len(set(links["gene"]) | set(sets["gene"]))
+    targets = pairs["feature"].map(links["feature"].value_counts())
+    expected = targets * pairs["set"].map(sets["set"].value_counts()) / universe
+    pairs = pairs.assign(excess=(pairs["hits"] - expected) / np.sqrt(expected))
+    best = pairs[pairs["excess"] >= 0].sort_values("excess", ascending=False, kind="stable")
+    return best.groupby("set").head(MAX_PATHWAY_MIRNAS).sort_index()
+
+
+def map_pathways(assays: Mapping[str, Assay], sets: pd.DataFrame, audit: Audit) -> Pathways:
+    """Return the pathways that have enough features, each distinct one once."""
+    found: Pathways = {}
+    for name, assay in assays.items():
+        members = _members(assay, sets)
+        for pathway, features in members.groupby("set")["feature"]:
+            found.setdefault(str(pathway), {})[name] = features.to_numpy(np.int64)
+        linked = assay.discovery[assay.genes["feature"].unique()].sum()
+        audit.note(
+            "Pathways",
+            f"{name}: of {assay.discovery.sum():,} features for discovery, {linked:,} have a gene "
+            f"name and {members['feature'].nunique():,} lie in a gene set.",
+        )
+
+    def size(members: dict[str, np.ndarray]) -> int:
+        # Targets alone do not make a pathway, unless there is nothing else.
+        direct = [name for name in members if assays[name].kind != "mirna"]
+        only_mirna = all(assay.kind == "mirna" for assay in assays.values())
+        return sum(len(members[name]) for name in (members if only_mirna else direct))
+
+    distinct: dict[tuple, str] = {}
+    large = [name for name in sorted(found) if size(found[name]) >= MIN_PATHWAY_FEATURES]
+    for name in large:
+        distinct.setdefault(tuple((a, at.tobytes()) for a, at in found[name].items()), name)
+    total = sets["set"].nunique()
+    audit.note(
+        "Pathways",
+        f"{len(distinct):,} of {total:,} gene sets are used; {total - len(large):,} have fewer than "
+        f"{MIN_PATHWAY_FEATURES} features and {len(large) - len(distinct):,} repeat another's.",
+    )
+    return {name: found[name] for name in distinct.values()}
+
+
+def require_named(
+    assays: Mapping[str, Assay], sets: pd.DataFrame, undecided: Collection[str]
+) -> None:
+    """Refuse a study most of whose features lie in assays that map to no gene set at all."""
+    # Regions of the genome and `other` features are not expected to bear the names of genes.
+    sizes = {
+        n: len(a.features) for n, a in assays.items() if a.kind not in ("copy_number", "other")
+    }
+    lost = [
+        name
+        for name in sizes
+        if name not in undecided and not assays[name].genes["gene"].isin(sets["gene"]).any()
+    ]
+    if 2 * sum(sizes[name] for name in lost) > sum(sizes.values()):
+        examples = "; ".join(f"{name} has {listing(assays[name].features, 2)}" for name in lost)
+        raise InputError(
+            f"Pathway coverage is too low: no feature of {' or '.join(lost)} maps to a gene of the "
+            f"gene sets ({examples}; the gene sets have {listing(sets['gene'].unique(), 2)}). "
+            + _REMEDY
+        )
+
+
+def require_coverage(
+    assays: Mapping[str, Assay],
+    pathways: Pathways,
+    sets: pd.DataFrame,
+    samples: pd.Index,
+    audit: Audit,
+) -> None:
+    """Refuse too few pathways, and warn of assays and patients that no pathway reaches."""
+    total = sets.groupby("set")["gene"].agg(frozenset).nunique()
+    if len(pathways) < min(MIN_PATHWAYS, ceil(total / 2)):
+        raise InputError(
+            f"Pathway coverage is too low: only {len(pathways)} of {total} gene sets have "
+            f"{MIN_PATHWAY_FEATURES} or more features that map to their genes. {_REMEDY}"
+        )
+    used = {name for members in pathways.values() for name in members}
+    for name in sorted(assays.keys() - used):
+        audit.warnings.append(
+            f"No feature of {name} maps to a pathway, so PathME does not use this assay; "
+            "`method: pca` and `method: maui` do."
+        )
+    unseen = ~np.logical_or.reduce([assays[name].measured for name in used])
+    if unseen.any():
+        raise InputError(
+            f"Pathway coverage is too low: {unseen.sum()} sample(s) have only assays that map to no "
+            f"pathway ({listing(samples[unseen])}). List them in `samples.exclude`, or set "
+            "`method: pca`, which uses every assay."
+        )

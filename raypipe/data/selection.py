@@ -1,0 +1,134 @@
+"""Who is in the cohort: one tumour for each patient, and the user's own choice of samples."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data.audit import Audit, listing
+from raypipe.data.clinical import Clinical
+from raypipe.data.matrix import Matrix, require_unique
+from raypipe.data.outcomes import matches
+from raypipe.data.samples import SampleIndex, parse_barcodes
+from raypipe.data.spec import SampleChoice
+from raypipe.data.transforms import ABUNDANCES, MIN_DEPTH_FEATURES
+from raypipe.errors import InputError
+
+MAX_SAMPLES = 100_000
+
+
+def tumour_columns(name: str, kind: str, matrix: Matrix, audit: Audit) -> pd.Series:
+    """Return the column of `matrix` for each sample, in the file's order."""
+    if len(matrix.columns) > MAX_SAMPLES:
+        raise InputError(
+            f"{matrix.name}: its {len(matrix.columns):,} samples are past the limit of "
+            f"{MAX_SAMPLES:,}. If they are features, set `assays.{name}.orientation`."
+        )
+    table = parse_barcodes(matrix.columns)
+    require_unique(matrix.columns[~table["barcode"]], "sample", matrix.name)
+    low, high = (f.reduce(matrix.values, axis=0) for f in (np.fmin, np.fmax))
+    failed = kind in ABUNDANCES and len(matrix.rows) >= MIN_DEPTH_FEATURES
+    empty = np.isnan(low) | (failed & (low == high))
+    audit.drop(table["typed"][empty], "no values, or one value throughout", assay=name)
+    audit.drop(table["typed"][table["normal"] & ~empty], "normal tissue or control", assay=name)
+    table = table[~empty & ~table["normal"]]
+    if table.empty:
+        raise InputError(f"{matrix.name}: no sample is a tumour with values. Remove this assay.")
+    # Between two columns with the very same barcode, their content decides, not their order.
+    twins = table.index[table["typed"].duplicated(keep=False)]
+    total = np.nansum(np.sort(matrix.values[:, twins], axis=0), axis=0, dtype=np.float64)
+    ordered = table.assign(total=pd.Series(-total, twins)).sort_values(["rank", "typed", "total"])
+    repeats = ordered["sample"].duplicated().reindex(table.index)
+    audit.drop(table["typed"][repeats], "a further tumour or aliquot of one patient", assay=name)
+    return pd.Series(table.index[~repeats], pd.Index(table["sample"][~repeats]))
+
+
+def require_overlap(present: pd.DataFrame) -> None:
+    """Refuse assays that no chain of shared samples connects."""
+    shared = present.T.to_numpy(float) @ present.to_numpy(float) > 0
+    reached = shared[0]
+    for _ in present.columns:
+        reached = shared[reached].any(axis=0)
+    if not reached.all():
+        a, b = present.columns[0], present.columns[~reached][0]
+        raise InputError(
+            f"The assays {a} and {b} share no samples: {a} has "
+            f"{listing(present.index[present[a]], 3)}, and {b} has "
+            f"{listing(present.index[present[b]], 3)}. Use the same sample names in every file."
+        )
+
+
+def choose_samples(
+    present: pd.DataFrame,
+    choice: SampleChoice,
+    clinical: Clinical,
+    table: pd.DataFrame,
+    audit: Audit,
+) -> np.ndarray:
+    """Return which samples the study keeps. `present` tells who is in which assay."""
+    index = SampleIndex(present.index)
+    keep = pd.Series(True, present.index)
+
+    def leave_out(unwanted: pd.Series | np.ndarray, reason: str) -> None:
+        audit.drop(keep.index[keep & unwanted], reason)
+        keep[unwanted] = False
+        if not keep.any():
+            raise InputError(
+                f"No sample is left, as all are {reason}. Widen the choice of samples."
+            )
+
+    def listed(names: list[str], setting: str) -> np.ndarray:
+        positions = index.locate(names)
+        if (positions < 0).any():
+            unknown = listing(np.array(names)[positions < 0])
+            audit.warnings.append(f"`{setting}` names samples that no assay has: {unknown}.")
+        return np.isin(np.arange(len(keep)), positions)
+
+    if choice.include is not None:
+        leave_out(~listed(choice.include, "samples.include"), "not in `samples.include`")
+    if choice.exclude:
+        leave_out(listed(choice.exclude, "samples.exclude"), "in `samples.exclude`")
+    for header, wanted in sorted(choice.where.items()):
+        values = clinical.column(table, header, "samples.where")
+        for value in wanted:
+            if not matches(values, [value]).any():
+                audit.warnings.append(
+                    f"No sample has {header} {value!r}, which `samples.where` names."
+                )
+        known = listing(sorted(values.dropna().unique()))
+        leave_out(
+            ~matches(values, wanted), f"outside `samples.where` on {header} (which holds {known})"
+        )
+    if choice.patient:
+        patients = clinical.column(table, choice.patient, "samples.patient")[keep].dropna()
+        fullest = (
+            present.loc[patients.index].sum(axis=1).sort_values(ascending=False, kind="stable")
+        )
+        repeats = patients[fullest.index].duplicated()
+        leave_out(keep.index.isin(repeats.index[repeats]), "a further sample of one patient")
+    return keep.to_numpy()
+
+
+def presence(index: SampleIndex, columns: Mapping[str, pd.Series]) -> pd.DataFrame:
+    """Return whether each sample is in each assay."""
+    return pd.DataFrame(
+        {name: index.names.isin(at.index) for name, at in columns.items()}, index.names
+    )
+
+
+def report_presence(present: pd.DataFrame, audit: Audit) -> None:
+    """Say who is in which assay, and refuse an assay that has no sample left."""
+    audit.note(
+        "Samples", f"{len(present):,} samples, {present.all(axis=1).sum():,} with every assay."
+    )
+    for name, has in present.items():
+        if not has.any():
+            raise InputError(f"`samples` leaves no sample with {name}. Remove that assay.")
+        absent = f"; missing for {listing(present.index[~has])}" if not has.all() else ""
+        audit.note("Samples", f"{name}: {has.sum():,} samples{absent}.")
+    alone = present.sum(axis=1) == 1
+    if present.shape[1] > 1 and alone.mean() > 0.5:
+        audit.warnings.append(
+            f"{alone.sum():,} of {len(present):,} samples are in one assay only. If that is not so, "
+            "the files spell their names differently."
+        )

@@ -1,0 +1,196 @@
+"""Transforms by data type. Each acts on one sample at a time, with parameters frozen at fitting."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+ABUNDANCES = ("expression", "mirna", "protein")
+MIN_QUANTILE_FEATURES = 500
+MIN_DEPTH_FEATURES = 100
+MAX_QUANTILE_GAPS = 0.2
+BETA_MARGIN = 0.01
+LARGEST_LOG = 50
+_KNOTS = 1_001
+_BLOCK_CELLS = 2**20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the values of a sample are transformed.
+
+    Attributes
+    ----------
+    scale
+        The scale of the input.
+    offset
+        Added before a logarithm; for intensities, the level of the background noise.
+    depth
+        The total to which each sample's counts are scaled, if they are.
+    quantiles
+        The distribution that each sample is given, at evenly spaced ranks; empty for none.
+    """
+
+    scale: str = "none"
+    offset: float = 1.0
+    depth: float | None = None
+    quantiles: list[float] = field(default_factory=list)
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """Return raw values, shape ``(n_samples, n_features)``, transformed."""
+        result = np.array(values, np.float32)
+        self.apply_in_place(result)
+        return result
+
+    def apply_in_place(self, values: np.ndarray) -> None:
+        """Transform float32 values with little extra memory."""
+        for block in row_blocks(values):
+            block[:] = self._rescale(block)
+            if self.quantiles:
+                block[:] = _match_quantiles(block, np.array(self.quantiles))
+
+    def _rescale(self, values: np.ndarray) -> np.ndarray:
+        if self.depth is not None:
+            totals = np.nansum(values, axis=1, keepdims=True, dtype=np.float64)
+            values = values * (self.depth / np.maximum(totals, 1)).astype(np.float32)
+        match self.scale:
+            case "counts" | "tpm" | "linear":
+                return np.log2(values + self.offset)
+            case "intensity":
+                return np.arcsinh(values / self.offset) / np.float32(np.log(2))
+            case "beta" | "percent":
+                beta = values / 100 if self.scale == "percent" else values
+                beta = np.clip(beta, BETA_MARGIN, 1 - BETA_MARGIN)
+                return np.log2(beta / (1 - beta))
+            case "copies":
+                return np.log2(np.maximum(values, 0.5) / 2)
+            case "binary":
+                return np.where(np.isnan(values), np.nan, values > 0)
+        return values + np.float32(0)  # Gives -0 the bits of 0.
+
+    def describe(self) -> str:
+        """Say what the recipe does."""
+        log = f"log2(x + {self.offset:.3g})"
+        depth = "scaled to a common depth, " if self.depth else ""
+        words = {
+            "counts": f"counts, {depth}{log}",
+            "tpm": f"TPM, {log}",
+            "linear": f"linear values such as TPM, {log}",
+            "intensity": f"raw intensities, generalised log2 with background {self.offset:.3g}",
+            "beta": "beta values, converted to M values",
+            "percent": "per cent methylated, converted to M values",
+            "copies": "absolute copy numbers, converted to log2 ratios",
+            "binary": "mutated or not, as 1 or 0",
+            "log": "log values, no further logarithm",
+            "zscore": "z-scores or centred values, no logarithm",
+            "m": "M values, as given",
+            "none": "values as given",
+        }[self.scale]
+        return words + (", quantile-normalised within each sample" if self.quantiles else "")
+
+
+def row_blocks(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield views of successive rows, each small enough to copy."""
+    step = max(1, _BLOCK_CELLS // max(1, values.shape[1]))
+    return (values[start : start + step] for start in range(0, len(values), step))
+
+
+def _thin(values: np.ndarray) -> np.ndarray:
+    """Return an even spread of samples and features, enough to judge a distribution."""
+    return values[:: max(1, len(values) // 100), :: max(1, values.shape[1] // 5_000)]
+
+
+def guess_scale(values: np.ndarray, kind: str) -> str:
+    """Tell the scale of an assay, shape ``(n_samples, n_features)``, from its values."""
+    if kind == "mutations":
+        return "binary"
+    low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+    spread = _thin(values)
+    seen = spread[~np.isnan(spread)].astype(np.float64)
+    if not len(seen):
+        return "none"
+    q01, median, q99 = np.quantile(seen, [0.01, 0.5, 0.99])
+    skewed = q99 - median > 5 * (median - q01)
+    if kind == "copy_number":
+        return "copies" if low >= 0 and 1.5 <= median <= 5 else "none"
+    if kind == "methylation":
+        if low >= -0.05 and high <= 100:
+            return "beta" if high <= 1.05 else "percent" if high > 20 else "none"
+        return "zscore" if _centred(spread) else "m"
+    if low < 0:
+        if _centred(spread):
+            return "zscore"
+        if q99 > LARGEST_LOG and skewed:
+            return "intensity"
+    elif kind == "other":
+        return "linear" if high > LARGEST_LOG and skewed and median > 0 else "none"
+    elif high > LARGEST_LOG:
+        return "counts" if (seen == np.round(seen)).mean() > 0.99 else "linear"
+    elif (seen > 0).any():
+        top, bulk = np.quantile(seen[seen > 0], [0.999, 0.9])
+        if top > 8 * bulk:  # No logarithm has such a tail.
+            return "linear"
+    return "none" if kind == "other" else "log"
+
+
+def _centred(values: np.ndarray) -> bool:
+    """Tell whether most features have a mean near zero."""
+    masked = np.ma.masked_invalid(values.astype(np.float64))
+    return bool(np.ma.median(abs(masked.mean(axis=0)) - 0.3 * masked.std(axis=0)) < 0)
+
+
+def fit_recipe(values: np.ndarray, kind: str, scale: str, normalize: str = "auto") -> Recipe:
+    """Choose and freeze the transform of raw values, shape ``(n_samples, n_features)``."""
+    recipe = Recipe(scale)
+    spread = _thin(values)
+    n_features = values.shape[1]
+    if scale == "intensity" and (spread < 0).any():
+        recipe = replace(recipe, offset=float(np.median(-spread[spread < 0])))
+    elif scale == "linear" and 0 < np.fmax.reduce(spread, axis=None) <= LARGEST_LOG:
+        recipe = replace(recipe, offset=float(np.quantile(spread[spread > 0], 0.1)))
+    elif scale == "counts" and n_features >= MIN_DEPTH_FEATURES:
+        totals = [np.nansum(block, axis=1, dtype=np.float64) for block in row_blocks(values)]
+        recipe = replace(recipe, depth=float(np.median(np.concatenate(totals))))
+
+    sound = (
+        kind in ABUNDANCES
+        and n_features >= MIN_QUANTILE_FEATURES
+        and np.isnan(spread).mean() <= MAX_QUANTILE_GAPS
+    )
+    if normalize == "quantile" or (normalize == "auto" and sound and scale != "none"):
+        ordered = np.sort(recipe.apply(values[:: max(1, len(values) // 100)]), axis=1)
+        last = (~np.isnan(ordered)).sum(axis=1, keepdims=True) - 1
+        knots = np.rint(last * np.linspace(0, 1, _KNOTS)).astype(np.intp)
+        quantiles = np.take_along_axis(ordered, knots, axis=1).mean(axis=0, dtype=np.float64)
+        recipe = replace(recipe, quantiles=quantiles.tolist())
+    return recipe
+
+
+def _match_quantiles(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+    """Replace each value by the reference quantile at its rank within its sample.
+
+    Ties share their mean rank, except at the sample's minimum: what was not detected stays at
+    the bottom, however much else was not.
+    """
+    n_samples, n_features = values.shape
+    gaps = np.isnan(values)
+    # Sorting integers that pack a value above its position is several times faster than argsort.
+    bits = np.where(gaps, np.float32(np.inf), values).view(np.int32)
+    packed = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64) << 32
+    packed |= np.arange(n_features)
+    packed.sort(axis=1)
+    ordered = packed >> 32
+    starts = np.ones(values.shape, bool)
+    starts[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    first = np.flatnonzero(starts)
+    lengths = np.diff(first, append=values.size)
+    sample = np.repeat(np.arange(n_samples), starts.sum(axis=1))
+    position = first - sample * n_features
+    rank = np.where(position == 0, 0, position + (lengths - 1) / 2)
+    share = rank / np.maximum(n_features - gaps.sum(axis=1) - 1, 1)[sample]
+    matched = np.interp(share, np.linspace(0, 1, len(quantiles)), quantiles).astype(np.float32)
+    result = np.empty(values.shape, np.float32)
+    packed &= 0xFFFFFFFF
+    np.put_along_axis(result, packed, np.repeat(matched, lengths).reshape(values.shape), axis=1)
+    result[gaps] = np.nan
+    return result
