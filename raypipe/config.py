@@ -50,8 +50,8 @@ class MauiSettings(Section):
     max_epochs: Count | None = None
     batch_size: Annotated[int, Field(ge=2)] | None = None
     max_features: Count | dict[str, Count] | None = None
-    search: Literal["none", "likelihood", "compound"] = "none"
-    evaluations: Count = 12
+    search: Literal["likelihood", "compound"] = "likelihood"
+    evaluations: Annotated[int, Field(ge=0)] | None = None
     grid_hidden: Annotated[list[Count], Field(min_length=1)] = [500, 1100, 1500]
     grid_factors: Annotated[list[Count], Field(min_length=1)] = [30, 80, 100]
     smoothing: Annotated[float, Field(ge=0, lt=1)] | Literal["c_index"] = 0.0

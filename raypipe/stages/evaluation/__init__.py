@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,17 @@ class Findings:
         }
         return cls(stacked, summary, list(dict.fromkeys(warnings)))
 
-    def about(self, section: str, column: str, name: str) -> "Findings":
-        """File the summary under `section` and `name`, and start each table with `name`."""
+    def with_column(self, column: str, name: str) -> "Findings":
+        """Start every table with a column that holds `name`."""
         tables = {
             title: table.assign(**{column: name})[[column, *table.columns]]
             for title, table in self.tables.items()
         }
-        return Findings(tables, {section: {name: self.summary}}, self.warnings)
+        return replace(self, tables=tables)
+
+    def about(self, kind: str, name: str) -> "Findings":
+        """Mark the tables as being about the label or endpoint `name`, and file the summary so."""
+        return replace(self.with_column(kind, name), summary={f"{kind}s": {name: self.summary}})
 
     def to_parts(self) -> Parts:
         """Return the findings as a stage hands them on, with null for what is undefined."""

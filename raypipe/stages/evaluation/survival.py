@@ -10,7 +10,6 @@ from raypipe.methods.survival import FollowUp
 from raypipe.stages.evaluation import Findings, Subject
 
 PERMUTATIONS = {"quick": 1999, "default": 9999, "paper": 9999}
-FEW_EVENTS = 10
 _CENSORING_PERMUTATIONS = 999
 
 
@@ -25,8 +24,14 @@ def followed(subject: Subject, endpoint: str) -> tuple[np.ndarray, FollowUp]:
     return np.flatnonzero(usable), FollowUp(time, event == 1, entry)[usable]
 
 
-def survival_by_cluster(subject: Subject, endpoint: str, settings: Settings) -> Findings:
-    """Run the log-rank test of one endpoint across the clusters."""
+def survival_by_cluster(
+    subject: Subject, endpoint: str, settings: Settings, *, candidates: int = 1
+) -> Findings:
+    """Run the log-rank test of one endpoint across the clusters.
+
+    If outcomes chose the embedding among several `candidates`, the p-value is multiplied by
+    their number. No candidate itself depends on outcomes, so Bonferroni's bound holds.
+    """
     patients, follow_up = followed(subject, endpoint)
     groups, events = subject.clusters[patients], int(follow_up.event.sum())
     names, sizes = np.unique(groups, return_counts=True)
@@ -43,11 +48,6 @@ def survival_by_cluster(subject: Subject, endpoint: str, settings: Settings) -> 
     permutations = settings.evaluation.permutations or PERMUTATIONS[settings.protocol]
     result = test(follow_up, permutations)
     warnings = []
-    if events < FEW_EVENTS:
-        warnings.append(
-            f"Endpoint {endpoint} has only {events} event(s), too few to show most differences "
-            "in survival or to fit Cox models."
-        )
     censoring = FollowUp(follow_up.time, ~follow_up.event, follow_up.entry)
     if censoring.event.any() and test(censoring, _CENSORING_PERMUTATIONS).p_value <= 0.01:
         warnings.append(
@@ -63,7 +63,7 @@ def survival_by_cluster(subject: Subject, endpoint: str, settings: Settings) -> 
         }
     )
     tested = {
-        "p_value": result.p_value,
+        "p_value": min(1.0, candidates * result.p_value),
         "p_value_asymptotic": result.p_value_asymptotic,
         "logrank_statistic": result.statistic,
         "permutations": permutations,

@@ -1,0 +1,153 @@
+"""Many Cox models on the same patients at once, by Newton's method, with Efron's handling of ties.
+
+Each model maximises log L(β) − ½ Σⱼ penaltyⱼ βⱼ². With w = exp(xβ), the l-th of d tied events has the
+denominator Σ_at risk w − (l / d) Σ_tied w. Patients lie on the first axis of every working array,
+so that the sums over risk sets are running sums for all models together.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from raypipe.methods.survival import FollowUp
+
+_MAX_STEPS = 40
+_TOLERANCE = 1e-10
+_JITTER = 1e-9
+_RUNAWAY = 200.0
+"""Log hazards this far apart mean that the likelihood has no maximum."""
+
+_BLOCK_ELEMENTS = 1 << 18
+
+
+class CoxFits(NamedTuple):
+    """Coefficients and their standard errors, with models on the first axis."""
+
+    coefficients: np.ndarray
+    errors: np.ndarray
+
+    @property
+    def p_values(self) -> np.ndarray:
+        """Wald's two-sided test of each coefficient."""
+        return 2 * ndtr(-np.abs(self.coefficients / self.errors))
+
+
+def fit_cox(
+    designs: np.ndarray,
+    follow_up: FollowUp,
+    *,
+    penalty: np.ndarray | float = 0.0,
+    start: np.ndarray | float = 0.0,
+) -> CoxFits:
+    """Fit a stack of models to patients among whom there is an event.
+
+    Parameters
+    ----------
+    designs
+        Shape ``(n_models, n_patients, n_terms)``. A constant term gets a coefficient of 0 and,
+        like one that separates the patients perfectly, a huge standard error.
+    penalty, start
+        Ridge penalties and first coefficients, broadcast to ``(n_models, n_terms)``.
+    """
+    designs = designs - designs.mean(axis=1, keepdims=True)
+    shape = (designs.shape[0], designs.shape[2])
+    ridge = np.broadcast_to(penalty, shape) + _JITTER
+    best, step = np.broadcast_to(start, shape).astype(float), np.zeros(shape)
+    best_value, errors = np.full(shape[0], -np.inf), np.full(shape, np.inf)
+    active = np.arange(shape[0])
+    for _ in range(_MAX_STEPS):
+        trial = best[active] + step[active]
+        value, gradient, information = _derivatives(designs[active], follow_up, trial)
+        value -= (ridge[active] * trial**2).sum(axis=1) / 2
+        better = value >= best_value[active] - 1e-9
+        step[active[~better]] /= 2
+        moved = active[better]
+        best[moved], best_value[moved] = trial[better], value[better]
+        gradient = gradient[better] - ridge[moved] * best[moved]
+        covariance = np.linalg.inv(information[better] + ridge[moved, None] * np.eye(shape[1]))
+        step[moved] = np.matvec(covariance, gradient)
+        errors[moved] = np.sqrt(np.abs(covariance.diagonal(axis1=1, axis2=2)))
+        active = np.setdiff1d(active, moved[np.vecdot(gradient, step[moved]) < _TOLERANCE])
+        if len(active) == 0:
+            break
+    errors[np.ptp(np.matvec(designs, best), axis=1) > _RUNAWAY] = np.inf
+    return CoxFits(best, errors)
+
+
+def screen(
+    factors: np.ndarray, covariates: np.ndarray, follow_up: FollowUp, *, penalty: float = 0.0
+) -> CoxFits:
+    """Fit one model per column of `factors`, beside all `covariates`, which bear `penalty`.
+
+    Returns
+    -------
+    The factors' own coefficients and errors, each of shape ``(n_factors,)``.
+    """
+    n_patients, n_covariates = covariates.shape
+    start = np.append(0, fit_cox(covariates[None], follow_up, penalty=penalty).coefficients)
+    ridge = np.append(0, np.full(n_covariates, penalty))
+    size = max(1, _BLOCK_ELEMENTS // (n_patients * (n_covariates + 1)))
+    fits = []
+    for first in range(0, factors.shape[1], size):
+        block = factors.T[first : first + size, :, None]
+        shared = np.broadcast_to(covariates, (len(block), *covariates.shape))
+        designs = np.concatenate([block, shared], axis=2)
+        fits.append(fit_cox(designs, follow_up, penalty=ridge, start=start))
+    return CoxFits(*np.concatenate(fits, axis=1)[:, :, 0])
+
+
+def score_test(
+    factors: np.ndarray, covariates: np.ndarray, follow_up: FollowUp, *, penalty: float = 0.0
+) -> np.ndarray:
+    """Return Rao's p-value for adding each column of `factors` to a model of the covariates.
+
+    It needs one fit in all, which suits selection inside cross-validation.
+    """
+    fitted = fit_cox(covariates[None], follow_up, penalty=penalty).coefficients
+    terms = np.hstack([covariates, factors])
+    terms -= terms.mean(axis=0)
+    _, (expected,), (means,) = _moments(terms[None], follow_up, fitted @ covariates.T)
+    n = covariates.shape[1]
+    cross = (terms[:, :n].T * expected) @ terms - means[:, :n].T @ means
+    explained = np.linalg.solve(cross[:, :n] + (penalty + _JITTER) * np.eye(n), cross)
+    variance = expected @ terms**2 - (means**2).sum(axis=0) - (cross * explained).sum(axis=0)
+    score = (follow_up.event - expected) @ terms
+    return 2 * ndtr(-np.abs(score[n:]) / np.sqrt(variance[n:].clip(_JITTER)))
+
+
+def _derivatives(
+    designs: np.ndarray, follow_up: FollowUp, coefficients: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each model's log partial likelihood, its gradient and its information matrix."""
+    predictors = np.matvec(designs, coefficients)
+    value, expected, means = _moments(designs, follow_up, predictors)
+    gradient = ((follow_up.event - expected)[:, None] @ designs)[:, 0]
+    return value, gradient, (designs * expected[..., None]).mT @ designs - means.mT @ means
+
+
+def _moments(
+    designs: np.ndarray, follow_up: FollowUp, predictors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the log likelihood, each patient's expected events and each event's mean terms."""
+    counts, event = follow_up.event_counts, follow_up.event
+    firsts = counts.cumsum() - counts
+    time_of = np.repeat(np.arange(len(counts)), counts)
+    tied = ((np.arange(len(time_of)) - firsts[time_of]) / counts[time_of])[:, None]
+    shared = np.flatnonzero(tied)
+
+    def at_events(values: np.ndarray) -> np.ndarray:
+        sums = follow_up.sum_at_risk(values)[time_of]
+        sums[shared] -= (tied[shared].T * follow_up.sum_over_events(values)[time_of[shared]].T).T
+        return sums
+
+    predictors = (predictors.T - predictors.max(axis=1)).clip(-300)
+    weights = np.exp(predictors)
+    denominators = np.maximum(at_events(weights), 1e-140)
+    value = predictors[event].sum(axis=0) - np.log(denominators).sum(axis=0)
+
+    hazard = follow_up.sum_while_at_risk(np.add.reduceat(1 / denominators, firsts))
+    spared = np.add.reduceat(tied / denominators, firsts)
+    hazard[event] -= spared[np.searchsorted(follow_up.event_times, follow_up.time[event])]
+    means = at_events(designs.swapaxes(0, 1) * weights[..., None]) / denominators[..., None]
+    return value, (weights * hazard).T, means.swapaxes(0, 1)

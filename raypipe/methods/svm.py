@@ -1,0 +1,50 @@
+"""Score held-out samples for each class with a linear SVM that was tuned on the others."""
+
+import numpy as np
+from scipy.stats import rankdata
+from sklearn import config_context
+from sklearn.svm import LinearSVC
+
+from raypipe.methods.folds import standardise, stratified_folds
+
+COSTS = (0.001, 0.01, 0.1, 1.0)
+
+
+def held_out_decisions(
+    features: np.ndarray,
+    classes: np.ndarray,
+    held_out: np.ndarray,
+    *,
+    inner_folds: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Return one-against-all decisions, shape ``(n_held_out, n_classes)``, for `classes` from 0.
+
+    The cost is the one with the best mean AUC in an inner cross-validation.
+    """
+    training, known = features[~held_out], classes[~held_out]
+    inner = np.empty((len(COSTS), len(known), known.max() + 1))
+    for fold in stratified_folds(known, min(inner_folds, len(known)), rng):
+        inner[:, fold] = [_decisions(training, known[~fold], fold, cost) for cost in COSTS]
+    best = np.argmax([class_aucs(decisions, known).mean() for decisions in inner])
+    return _decisions(features, known, held_out, COSTS[best])
+
+
+def class_aucs(decisions: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return the area under each class's ROC curve, from the Mann-Whitney statistic."""
+    members = classes[:, None] == np.arange(decisions.shape[1])
+    sizes = members.sum(axis=0)
+    wins = (rankdata(decisions, axis=0) * members).sum(axis=0) - sizes * (sizes + 1) / 2
+    return wins / (sizes * (len(classes) - sizes))
+
+
+def _decisions(
+    features: np.ndarray, known: np.ndarray, held_out: np.ndarray, cost: float
+) -> np.ndarray:
+    """Return decisions on the training samples' scale, so that those of folds can be pooled."""
+    features = standardise(features, ~held_out)
+    with config_context(assume_finite=True, skip_parameter_validation=True):
+        svm = LinearSVC(C=cost, dual=False, tol=1e-3, random_state=0)
+        svm.fit(features[~held_out], known)
+    decisions = standardise(features @ svm.coef_.T, ~held_out)[held_out]
+    return np.hstack([-decisions, decisions]) if len(svm.classes_) == 2 else decisions

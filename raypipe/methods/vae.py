@@ -1,0 +1,142 @@
+"""maui's stacked variational autoencoder: the network and its likelihood.
+
+    x → hidden → (μ, log σ²),   z = ReLU(μ + σε),   z → hidden → x̂
+
+Every layer but the last is batch-normalised. The loss is −log p(x | z) + β KL(N(μ, σ²) ‖ N(0, 1)),
+where p is Gaussian with variance 1 for standardised measurements and Bernoulli for binary ones.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Batch(NamedTuple):
+    """Samples in rows: the encoder's `inputs`, and the features that the decoder must predict.
+
+    A mask is 1 where its features were observed, or None if all were. Gaps themselves hold 0.
+    """
+
+    inputs: Tensor
+    continuous: Tensor
+    binary: Tensor
+    continuous_mask: Tensor | None
+    binary_mask: Tensor | None
+
+    @classmethod
+    def of(cls, inputs: np.ndarray, targets: np.ndarray, binary: np.ndarray, device: str) -> Self:
+        """Split `targets`, in which NaN marks a gap, by which of its features are `binary`."""
+        encoded, continuous, flags = (
+            torch.tensor(np.ascontiguousarray(part), dtype=torch.float32, device=device)
+            for part in (inputs, targets[:, ~binary], targets[:, binary])
+        )
+        first, second = (
+            (~part.isnan()).float() if part.isnan().any() else None for part in (continuous, flags)
+        )
+        return cls(encoded, continuous.nan_to_num(), flags.nan_to_num(), first, second)
+
+    def rows(self, positions: Tensor) -> "Batch":
+        """Return some of the samples."""
+        return self._make(None if part is None else part[positions] for part in self)
+
+
+def negative_log_likelihood(means: Tensor, logits: Tensor, batch: Batch) -> Tensor:
+    """Return −log p of the observed features, in nats per sample."""
+    mask = batch.continuous_mask
+    if mask is not None:
+        means = means * mask
+    observed = means.numel() if mask is None else mask.sum()
+    squares = functional.mse_loss(means, batch.continuous, reduction="sum")
+    bernoulli = functional.binary_cross_entropy_with_logits(
+        logits, batch.binary, weight=batch.binary_mask, reduction="sum"
+    )
+    return ((squares + observed * math.log(2 * math.pi)) / 2 + bernoulli) / len(means)
+
+
+def kl_divergence(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """Return the divergence from the prior, in nats per sample."""
+    return (mean.square() + log_variance.exp() - log_variance - 1).sum() / (2 * len(mean))
+
+
+class Normalised(nn.Module):
+    """A linear layer followed by batch normalisation."""
+
+    def __init__(self, n_inputs: int, n_outputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(n_inputs, n_outputs, bias=False)
+        self.norm = nn.BatchNorm1d(n_outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.norm(self.linear(inputs))
+
+
+class Encoder(nn.Module):
+    """From inputs to the mean and log variance of the factors before they are rectified."""
+
+    def __init__(self, n_inputs: int, hidden: int, factors: int) -> None:
+        super().__init__()
+        self.hidden = Normalised(n_inputs, hidden)
+        self.activation = nn.ReLU()
+        self.mean = Normalised(hidden, factors)
+        self.log_variance = Normalised(hidden, factors)
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.activation(self.hidden(inputs))
+        return self.mean(hidden), self.log_variance(hidden)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Return a trained encoder, in double precision and ready to embed samples."""
+        hidden, n_inputs = arrays["hidden.linear.weight"].shape
+        encoder = cls(n_inputs, hidden, len(arrays["mean.linear.weight"]))
+        encoder.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+        return encoder.double().eval().requires_grad_(False)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Return the weights and the normalisation's statistics."""
+        return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
+
+
+class Decoder(nn.Module):
+    """From factors to the means of continuous features and the logits of binary ones."""
+
+    def __init__(self, factors: int, hidden: int, n_continuous: int, n_binary: int) -> None:
+        super().__init__()
+        self.hidden = Normalised(factors, hidden)
+        self.continuous_weight = nn.Parameter(torch.zeros(n_continuous, hidden))
+        self.continuous_bias = nn.Parameter(torch.zeros(n_continuous))
+        self.binary_weight = nn.Parameter(torch.zeros(n_binary, hidden))
+        self.binary_bias = nn.Parameter(torch.zeros(n_binary))
+
+    def forward(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.hidden(factors).relu()
+        return (
+            functional.linear(hidden, self.continuous_weight, self.continuous_bias),
+            functional.linear(hidden, self.binary_weight, self.binary_bias),
+        )
+
+
+class VAE(nn.Module):
+    """The encoder and decoder, sized for the columns of `batch`."""
+
+    def __init__(self, batch: Batch, hidden: int, factors: int) -> None:
+        super().__init__()
+        self.factors = factors
+        self.encoder = Encoder(batch.inputs.shape[1], hidden, factors)
+        self.decoder = Decoder(factors, hidden, batch.continuous.shape[1], batch.binary.shape[1])
+
+    def sample(self, inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return rectified factors drawn with standard normal `noise`, and the KL divergence."""
+        mean, log_variance = self.encoder(inputs)
+        return (mean + (log_variance / 2).exp() * noise).relu(), kl_divergence(mean, log_variance)
+
+    def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two terms of the loss: −log p(x | z) and the KL divergence."""
+        factors, divergence = self.sample(batch.inputs, noise)
+        means, logits = self.decoder(factors)
+        return negative_log_likelihood(means, logits, batch), divergence

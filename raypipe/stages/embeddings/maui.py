@@ -1,0 +1,152 @@
+"""maui: the latent factors of a variational autoencoder over all assays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.errors import InputError
+from raypipe.methods import maui
+from raypipe.methods.maui import Problem
+from raypipe.methods.vae_training import HELD_OUT, HISTORY, Recipe
+from raypipe.stages.embeddings import Embedded, Fit
+from raypipe.stages.embeddings.maui_network import apply_smoothing, check_network, fit_smoothing
+from raypipe.stages.embeddings.maui_search import EVALUATIONS, choose
+from raypipe.stages.embeddings.pca_inputs import Inputs, default_limits
+from raypipe.stages.work import Result, Work
+from raypipe.storage.artifacts import nest, unnest
+
+PAPER = Recipe(
+    hidden=1100,
+    factors=100,
+    epochs=600,
+    batch_size=100,
+    warm_up=100,
+    learning_rate=1e-3,
+    from_components=False,
+)
+SIZED = PAPER._replace(epochs=200, batch_size=64, warm_up=4, from_components=True)
+PAPER_GENES = 5000
+PAPER_OTHER_FEATURES = 500
+MIN_SAMPLES = 5
+_MIN_GAIN = 0.1
+"""In nats per sample, over predicting the mean."""
+
+
+def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None:
+    """Raise `InputError` if maui cannot be fitted as the settings ask."""
+    options = settings.maui
+    if len(cohort.samples) < MIN_SAMPLES:
+        raise InputError(
+            f"maui needs at least {MIN_SAMPLES} samples, and the cohort has "
+            f"{len(cohort.samples)}. Add samples, or use method: pca."
+        )
+    named = options.max_features if isinstance(options.max_features, dict) else {}
+    if unknown := sorted(named.keys() - cohort.assays.keys()):
+        raise InputError(
+            f"maui.max_features names {', '.join(unknown)}, which is no assay of the study. "
+            f"Choose from {', '.join(cohort.assays)}."
+        )
+    if settings.needs_network:
+        check_network(cohort)
+    has_guide = outcomes is not None and bool(
+        outcomes.endpoints or (outcomes.labels and options.smoothing != "c_index")
+    )
+    if settings.guided_by_outcomes and not has_guide:
+        raise InputError(
+            "maui.smoothing: c_index needs an endpoint, and maui.search: compound needs an "
+            "endpoint or a label. Name one in the study, or leave out that setting."
+        )
+
+
+def fit(cohort: Cohort, settings: Settings, work: Work) -> Fit:
+    """Learn the factors from the assays alone."""
+    check(cohort, None, settings)
+    smoothing, cohort = fit_smoothing(cohort, float(settings.maui.smoothing))
+    inputs, problem = prepare(cohort, settings)
+    recipe = recipe_for(inputs, len(cohort.samples), settings)
+    tables = {"assay_weights": inputs.table()}
+    budget = settings.maui.evaluations
+    budget = EVALUATIONS[settings.protocol] if budget is None else budget
+    choice = None
+    if budget or settings.protocol != "paper":
+        choice = choose(problem, recipe, budget, settings, work)
+        recipe = choice.recipe
+        tables |= {"maui_search": choice.evaluations, "maui_validation": _epochs(choice.history)}
+    (result,) = work.map("maui", _train, problem, [(recipe, settings.seed)])
+    history = _epochs(result["history"]).drop(columns=HELD_OUT)
+    warnings = inputs.warnings(cohort)
+    gain = choice.gain if choice else result["baseline"] - history["reconstruction"].iloc[-1]
+    if gain < _MIN_GAIN:
+        warnings.append(
+            "maui predicts the assays no better than their mean does, so its factors may be noise."
+        )
+    model = {**smoothing, **inputs.to_model(), **nest("vae", unnest("vae", result))}
+    return Fit(model | {"recipe": recipe._asdict()}, tables | {"maui_training": history}, warnings)
+
+
+def fit_guided(cohort: Cohort, outcomes: Outcomes, settings: Settings, work: Work) -> Fit:
+    """Learn the factors with the sizes or the smoothing that score best against outcomes."""
+    # The guide imports the whole evaluation, which no other fit needs.
+    from raypipe.stages.embeddings.maui_guided import guide
+
+    check(cohort, outcomes, settings)
+    chosen, candidates = guide(cohort, outcomes, settings, work)
+    found = fit(cohort, chosen, work)
+    tables = found.tables | {"maui_guided_search": candidates}
+    return Fit(found.model | {"candidates": len(candidates)}, tables, found.warnings)
+
+
+def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+    """Return the rectified mean of each sample's factors."""
+    fused = Inputs.from_model(model).fuse(apply_smoothing(model, values))
+    scores, profiles = maui.encode(unnest("vae", model), fused)
+    return Embedded([f"LF{i + 1}" for i in range(scores.shape[1])], scores, profiles)
+
+
+def prepare(cohort: Cohort, settings: Settings) -> tuple[Inputs, Problem]:
+    """Choose and scale the features."""
+    inputs = Inputs.fit(cohort, _limits(cohort, settings))
+    standard = inputs.standardise({name: assay.values for name, assay in cohort.assays.items()})
+    binary = np.repeat([scaler.binary for scaler in inputs.scalers.values()], inputs.fusion.widths)
+    targets = np.where(binary & ~np.isnan(standard), standard > 0, standard)
+    return inputs, Problem(inputs.fusion.fuse(standard), targets, binary, inputs.fusion.widths)
+
+
+def recipe_for(inputs: Inputs, n_samples: int, settings: Settings) -> Recipe:
+    """Return the paper's model or one sized to the cohort, with what the user has fixed."""
+    options, recipe = settings.maui, PAPER
+    if settings.protocol != "paper":
+        supported = min(inputs.n_dimensions, n_samples // 2, int(inputs.fusion.widths.sum()))
+        factors = options.factors or supported
+        recipe = SIZED._replace(hidden=4 * factors, factors=factors)
+    fixed = options.model_dump(include={"hidden", "factors", "batch_size"}, exclude_none=True)
+    return recipe._replace(**fixed, epochs=options.max_epochs or recipe.epochs)
+
+
+def _limits(cohort: Cohort, settings: Settings) -> dict[str, int]:
+    limits, asked = default_limits(cohort), settings.maui.max_features
+    if settings.protocol == "paper":
+        limits = {
+            name: PAPER_GENES if assay.kind == "expression" else PAPER_OTHER_FEATURES
+            for name, assay in cohort.assays.items()
+        }
+    return dict.fromkeys(limits, asked) if isinstance(asked, int) else limits | (asked or {})
+
+
+def _train(problem: Problem, item: tuple[Recipe, int], device: str) -> Result:
+    projection, trained = maui.fit(problem, *item, device)
+    return {
+        **nest("vae", maui.freeze(problem, projection, trained)),
+        "history": trained.history,
+        "baseline": trained.baseline,
+    }
+
+
+def _epochs(history: np.ndarray) -> pd.DataFrame:
+    table = pd.DataFrame(history, columns=HISTORY).astype({"active_factors": int})
+    table.insert(0, "epoch", table.index + 1)
+    return table

@@ -1,0 +1,114 @@
+"""The paper's two searches that look at outcomes: over the sizes, and over the smoothing."""
+
+import math
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.errors import InputError
+from raypipe.stages.clusterers import kmeans
+from raypipe.stages.embeddings import embedding
+from raypipe.stages.evaluation import Subject
+from raypipe.stages.evaluation.agreement import agreement
+from raypipe.stages.evaluation.classification import classification
+from raypipe.stages.evaluation.prognosis import MIN_EVENTS, complete_cases, concordance
+from raypipe.stages.evaluation.survival import survival_by_cluster
+from raypipe.stages.work import InlineEngine, Result, Work
+
+ALPHAS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+COMPOUND = ["auc", "ami", "minus_log10_p", "c_index"]
+_K_WITHOUT_LABELS = 4
+
+
+class _Guide(NamedTuple):
+    cohort: Cohort
+    outcomes: Outcomes
+    settings: Settings
+
+
+def guide(
+    cohort: Cohort, outcomes: Outcomes, settings: Settings, work: Work
+) -> tuple[Settings, pd.DataFrame]:
+    """Score the whole grid against the first label and the primary endpoint.
+
+    For each size, the smoothing is the lowest α whose c-index is within one standard deviation
+    of the best. The sizes then compete on the compound score.
+
+    Returns
+    -------
+    The winner's settings, which need no outcomes, and the table of candidates.
+    """
+    options = settings.maui
+    by_size, by_alpha = options.search == "compound", options.smoothing == "c_index"
+    grid = [
+        {"hidden": hidden, "factors": factors, "smoothing": alpha}
+        for hidden, factors, alpha in product(
+            options.grid_hidden if by_size and not options.hidden else [options.hidden],
+            options.grid_factors if by_size and not options.factors else [options.factors],
+            ALPHAS if by_alpha else [options.smoothing],
+        )
+    ]
+    scores = work.map("maui's guided search", _score, _Guide(cohort, outcomes, settings), grid)
+    table = pd.concat([pd.DataFrame(grid), pd.DataFrame(scores)], axis=1).astype(float)
+    table["compound"] = table[COMPOUND].dropna(axis=1).mean(axis=1)
+    if table["c_index" if by_alpha else "compound"].isna().any():
+        raise InputError(
+            f"maui's guided search has nothing to go by: a c-index needs {MIN_EVENTS} events of "
+            "the primary endpoint, and a label needs two classes. Leave out maui.search and "
+            "maui.smoothing: c_index."
+        )
+    finalists = table.index
+    if by_alpha:
+        sizes = table.groupby(table.index // len(ALPHAS))
+        finalists = pd.Index([_least_smoothing(candidates) for _, candidates in sizes])
+    winner = int(table.loc[finalists, "compound"].idxmax())
+    table = table.assign(chosen=table.index == winner, guided_by_outcomes=True)
+    return _unguided(settings, grid[winner]), table
+
+
+def _least_smoothing(candidates: pd.DataFrame) -> int:
+    best = candidates.loc[candidates["c_index"].idxmax()]
+    return int((candidates["c_index"] >= best["c_index"] - best["c_index_fold_sd"]).idxmax())
+
+
+def _unguided(settings: Settings, candidate: dict[str, Any]) -> Settings:
+    return settings.model_copy(
+        update={
+            "maui": settings.maui.model_copy(update={**candidate, "search": "likelihood"}),
+            "evaluation": type(settings.evaluation)(),
+        }
+    )
+
+
+def _score(shared: _Guide, candidate: dict[str, Any], device: str) -> Result:
+    settings, work = _unguided(shared.settings, candidate), Work(InlineEngine(device))
+    subject = _analyse(shared, settings, work)
+    scores: dict[str, Any] = {}
+    for label in shared.outcomes.labels[:1]:
+        scores |= agreement(subject, label).summary
+        scores |= classification(subject, label, settings, work).summary
+    for endpoint in list(shared.outcomes.endpoints)[:1]:
+        if p_value := survival_by_cluster(subject, endpoint, settings).summary["p_value"]:
+            scores["minus_log10_p"] = -math.log10(p_value)
+        patients = complete_cases(subject, endpoint)
+        if patients.follow_up.event.sum() >= MIN_EVENTS:
+            scores |= concordance(subject, endpoint, patients, settings, work)
+    return {name: scores.get(name) for name in (*COMPOUND, "c_index_fold_sd")}
+
+
+def _analyse(shared: _Guide, settings: Settings, work: Work) -> Subject:
+    cohort, outcomes, maui = shared.cohort, shared.outcomes, embedding("maui")
+    model = maui.fit(cohort, settings, work).model
+    embedded = maui.transform(model, {name: one.values for name, one in cohort.assays.items()})
+    classes = outcomes.clinical[outcomes.labels[0]].nunique() if outcomes.labels else 0
+    k = settings.k
+    if k == "auto":
+        k = min(classes, settings.k_max) if classes > 1 else _K_WITHOUT_LABELS
+    found = kmeans.partition(pd.DataFrame(embedded.profiles), [k], settings, work)
+    clusters = found[k].labels + 1 if found else np.ones(len(cohort.samples), dtype=int)
+    scores = pd.DataFrame(embedded.scores, columns=embedded.names)
+    return Subject(cohort, outcomes, scores, clusters, {k: clusters})

@@ -1,0 +1,86 @@
+"""Choose maui's sizes and its number of epochs by the likelihood of held-out patients."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from raypipe.config import Settings
+from raypipe.methods.maui import Problem, validate
+from raypipe.methods.seeds import derive_seed
+from raypipe.methods.vae_training import Recipe
+from raypipe.stages.work import Result, Work
+
+EVALUATIONS = {"quick": 0, "default": 0, "paper": 0}
+_PER_ROUND = 4
+
+
+class Choice(NamedTuple):
+    """The best recipe, cut to its best epoch, with its validation and every evaluation made."""
+
+    recipe: Recipe
+    gain: float
+    history: np.ndarray
+    evaluations: pd.DataFrame
+
+
+class _Search(NamedTuple):
+    problem: Problem
+    first: Recipe
+    settings: Settings
+    budget: int
+
+
+def choose(problem: Problem, first: Recipe, budget: int, settings: Settings, work: Work) -> Choice:
+    """Validate the `first` recipe, then `budget` others of sizes that Optuna proposes."""
+    search = _Search(problem, first, settings, budget if _ranges(first, settings) else 0)
+    if search.budget:
+        rounds = 1 + -(-budget // _PER_ROUND)
+        (state,) = work.search("maui's sizes", _step, search, [None], rounds=rounds)
+    else:
+        (state,) = work.map("maui's epochs", _start, search, [None])
+    best = min(state["evaluations"], key=lambda evaluation: evaluation["loss"])
+    recipe = first._replace(**{name: best[name] for name in ("hidden", "factors", "epochs")})
+    evaluations = pd.DataFrame(state["evaluations"])
+    return Choice(recipe, best["gain"], state["history"], evaluations)
+
+
+def _ranges(first: Recipe, settings: Settings) -> dict[str, tuple[int, int]]:
+    """Return the bounds of each size that the user has not fixed."""
+    ranges = {
+        "hidden": (max(1, first.hidden // 2), 2 * first.hidden),
+        "factors": (max(1, first.factors // 2), 2 * first.factors),
+    }
+    return {name: ends for name, ends in ranges.items() if getattr(settings.maui, name) is None}
+
+
+def _start(search: _Search, item: None, device: str) -> Result:
+    return _evaluate(search, {"evaluations": [], "round": 0}, [{}], device)
+
+
+def _step(search: _Search, item: None, state: Result | None, device: str) -> Result:
+    if state is None:
+        return _start(search, item, device)
+    # Optuna is slow to import, and a fit without a search has no use for it.
+    from optuna.distributions import IntDistribution
+
+    from raypipe.stages.search import ask
+
+    ranges = _ranges(search.first, search.settings)
+    space = {name: IntDistribution(*ends, log=True) for name, ends in ranges.items()}
+    count = min(_PER_ROUND, 1 + search.budget - len(state["evaluations"]))
+    seed = derive_seed(search.settings.seed, "maui", "search")
+    return _evaluate(search, state, ask(space, state["evaluations"], count, seed), device)
+
+
+def _evaluate(search: _Search, state: Result, sizes: list[dict[str, Any]], device: str) -> Result:
+    evaluations = list(state["evaluations"])
+    for proposal in sizes:
+        recipe = search.first._replace(**proposal)
+        result = validate(search.problem, recipe, search.settings.seed, device)
+        if all(result["loss"] < earlier["loss"] for earlier in evaluations):
+            state = state | {"history": result["history"]}
+        tried = {"hidden": recipe.hidden, "factors": recipe.factors, "epochs": result["epoch"]}
+        evaluations.append({**tried, "loss": result["loss"], "gain": result["gain"]})
+    done = len(evaluations) > search.budget
+    return state | {"evaluations": evaluations, "round": state["round"] + 1, "done": done}

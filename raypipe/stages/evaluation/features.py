@@ -1,0 +1,119 @@
+"""The features behind each score and each cluster, and the gene sets that they fall in.
+
+These features shaped the scores and clusters, so tests on them are circular. The paper's nominal
+thresholds only choose what is listed, and the tables give effects without p-values.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.stats import false_discovery_control
+
+from raypipe.data.cohort import Assay
+from raypipe.methods.association import Association, contrasts, spearman
+from raypipe.methods.enrichment import over_representation
+from raypipe.methods.scaling import fit_scaler
+from raypipe.stages.evaluation import Findings, Subject
+
+CORRELATION_LEVEL = 0.001
+MARKER_LEVEL = 0.05
+MAX_PER_SCORE = 100
+MAX_MARKERS = 200
+MAX_TESTED = 30_000
+MIN_SET_SIZE = 5
+_BLOCK_ELEMENTS = 1 << 22
+
+
+class _Tested(NamedTuple):
+    """An assay's varying discovery features, at `columns`, on the samples that have it."""
+
+    assay: Assay
+    rows: np.ndarray
+    columns: np.ndarray
+
+    def associate(
+        self, method: Callable[[np.ndarray, np.ndarray], Association], other: np.ndarray
+    ) -> Association:
+        n_blocks = -(-len(self.rows) * len(self.columns) // _BLOCK_ELEMENTS)
+        parts = [
+            method(other[self.rows], self.assay.values[np.ix_(self.rows, block)])
+            for block in np.array_split(self.columns, n_blocks)
+        ]
+        return Association(*(np.hstack(part) for part in zip(*parts, strict=True)))
+
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return np.array(self.assay.features)[self.columns[positions]]
+
+
+def features(subject: Subject, name: str) -> Findings:
+    """Describe the scores and the clusters by one assay."""
+    assay = subject.cohort.assays[name]
+    columns = fit_scaler(assay.values, assay.discovery, MAX_TESTED).columns
+    if len(columns) == 0:
+        return Findings()
+    tested = _Tested(assay, np.flatnonzero(assay.measured), columns)
+    markers = _markers(tested, subject.clusters)
+    tables = {"score_features": _correlations(tested, subject.scores), "markers": markers}
+    if (enrichment := _enrichment(tested, markers, subject.cohort.gene_sets)) is not None:
+        tables["enrichment"] = enrichment
+    return Findings(tables).with_column("assay", name)
+
+
+def _strongest(t: np.ndarray, listed: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and columns of each row's `limit` largest listed statistics, best first."""
+    order = np.argsort(-np.abs(t) * listed, axis=1, kind="stable")[:, :limit]
+    rows, ranks = np.nonzero(np.take_along_axis(listed, order, axis=1))
+    return rows, order[rows, ranks]
+
+
+def _correlations(tested: _Tested, scores: pd.DataFrame) -> pd.DataFrame:
+    found = tested.associate(spearman, scores.to_numpy(float))
+    rows, columns = _strongest(found.t, found.below(CORRELATION_LEVEL), MAX_PER_SCORE)
+    rho = found.effect[rows, columns]
+    return pd.DataFrame(
+        {"score": scores.columns[rows], "feature": tested.names(columns), "rho": rho}
+    )
+
+
+def _markers(tested: _Tested, clusters: np.ndarray) -> pd.DataFrame:
+    found = tested.associate(contrasts, clusters)
+    listed = false_discovery_control(found.p_values, axis=1) < MARKER_LEVEL
+    tables = []
+    for direction, side in (("up", found.t > 0), ("down", found.t < 0)):
+        rows, columns = _strongest(found.t, listed & side, MAX_MARKERS)
+        table = {
+            "cluster": np.unique(clusters[tested.rows])[rows],
+            "direction": direction,
+            "feature": tested.names(columns),
+            "difference": found.effect[rows, columns],
+            "t": found.t[rows, columns],
+        }
+        tables.append(pd.DataFrame(table))
+    return pd.concat(tables).sort_values("cluster", kind="stable")
+
+
+def _enrichment(
+    tested: _Tested, markers: pd.DataFrame, gene_sets: Mapping[str, list[str]]
+) -> pd.DataFrame | None:
+    """Test each cluster's markers, against the genes of the features that could have been ones."""
+    links = tested.assay.genes[tested.assay.genes["feature"].isin(tested.columns)]
+    background = pd.Index(links["gene"].unique()).sort_values()
+    members = pd.Series(gene_sets, dtype=object).explode()
+    members = members[members.isin(background)]
+    members = members[members.groupby(level=0).transform("nunique") >= MIN_SET_SIZE]
+    if members.empty or markers.empty:
+        return None
+    rows, names = pd.factorize(members.index)
+    cells = (np.ones(len(rows), dtype=bool), (rows, background.get_indexer(members)))
+    sets = sparse.csr_array(cells, shape=(len(names), len(background))).astype(int)
+    linked = pd.Series(np.array(tested.assay.features)[links["feature"]], index=links.index)
+    tables = []
+    for (cluster, direction), group in markers.groupby(["cluster", "direction"]):
+        listed = background.isin(links["gene"][linked.isin(group["feature"])])
+        keys = {"cluster": cluster, "direction": direction, "gene_set": names}
+        table = pd.DataFrame(keys | over_representation(sets, listed)._asdict())
+        tables.append(table[table["p_value"] < MARKER_LEVEL].sort_values("p_value", kind="stable"))
+    return pd.concat(tables)
