@@ -1,0 +1,132 @@
+"""The search for the autoencoders' settings, by mean held-out reconstruction error.
+
+A study is one Bayesian search. The paper's protocol has a study for every pathway. The default has
+one for each band of pathway sizes, scored on a few pathways of the band. A trial owns some studies
+and fits a whole round of their proposals as stacks.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+
+from raypipe.methods.autoencoder_fits import OPTIMISERS, Job, plan_stacks
+from raypipe.methods.seeds import derive_seed
+from raypipe.stages.embeddings.pathme_problem import Problem, budget
+from raypipe.stages.search import ask
+from raypipe.stages.work import Result, Work
+
+_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_TRIAL = 4, 6, 16
+
+
+class Study(NamedTuple):
+    """A search that is scored on `sample` and whose winner serves all of `pathways`."""
+
+    name: str
+    sample: list[str]
+    pathways: list[str]
+
+
+def space(assays: Sequence[str]) -> dict[str, BaseDistribution]:
+    """Return the paper's search space."""
+    return {
+        "batch_size": CategoricalDistribution([4, 8, 16, 32]),
+        "optimiser": CategoricalDistribution(OPTIMISERS),
+        "learning_rate": FloatDistribution(1e-5, 1e-1, log=True),
+        "keep": FloatDistribution(0.5, 1),
+        "penalty": FloatDistribution(1e-9, 1e-1, log=True),
+        "lasso_share": FloatDistribution(0, 1),
+        **{f"width_{assay}": FloatDistribution(0, 1) for assay in assays},
+    }
+
+
+def usual_point(assays: Sequence[str]) -> dict[str, Any]:
+    """Return the settings used without a search, which the default search tries first."""
+    return {
+        "batch_size": 32,
+        "optimiser": "adam",
+        "learning_rate": 2e-3,
+        "keep": 0.9,
+        "penalty": 1e-5,
+        "lasso_share": 0.5,
+        **{f"width_{assay}": 0.4 for assay in assays},
+    }
+
+
+def choose(problem: Problem, work: Work) -> tuple[dict[str, dict[str, Any]], pd.DataFrame | None]:
+    """Return each pathway's settings, with ``epochs``, and every evaluation if there were any."""
+    evaluations, max_epochs = budget(problem.settings)
+    if evaluations == 0:
+        point = {**usual_point(problem.scaling["assays"]), "epochs": max_epochs}
+        return dict.fromkeys(problem.pathways, point), None
+
+    trials = plan_trials(problem)
+    rounds = math.ceil(evaluations / _round_size(problem))
+    states = work.search("searching settings", search_round, problem, trials, rounds=rounds)
+    chosen, rows = {}, []
+    for trial, state in zip(trials, states, strict=True):
+        for study, history in zip(trial, state["histories"], strict=True):
+            chosen |= dict.fromkeys(study.pathways, min(history, key=lambda row: row["loss"]))
+            rows += [{"study": study.name, "evaluation": i, **r} for i, r in enumerate(history, 1)]
+    return chosen, pd.DataFrame(rows)
+
+
+def plan_trials(problem: Problem) -> list[list[Study]]:
+    """Group the pathways by size into studies, and the studies into trials, the largest first."""
+    names = sorted(problem.pathways, key=lambda name: -sum(map(len, problem.pathways[name])))
+    if problem.settings.protocol == "paper":
+        groups = _split(names, math.ceil(len(names) / _STUDIES_PER_TRIAL))
+        return [[Study(name, [name], [name]) for name in group] for group in groups]
+    bands = _split(names, min(_BANDS, math.ceil(len(names) / (2 * _PATHWAYS_PER_BAND))))
+    return [
+        [Study(f"size band {i}", [p[len(p) // 2] for p in _split(band, _PATHWAYS_PER_BAND)], band)]
+        for i, band in enumerate(bands, 1)
+    ]
+
+
+def search_round(problem: Problem, trial: list[Study], state: Result | None, device: str) -> Result:
+    """Ask every study of a trial for proposals, cross-validate them all, and record the errors."""
+    state = state or {"round": 0, "histories": [[] for _ in trial]}
+    histories = [list(history) for history in state["histories"]]
+    remaining = budget(problem.settings).evaluations - len(histories[0])
+    n_points = min(_round_size(problem), remaining)
+    proposals = [
+        (history, point, [job for p in study.sample for job in problem.cross_validation(p, point)])
+        for study, history in zip(trial, histories, strict=True)
+        for point in _propose(problem, study, history, n_points)
+    ]
+    outcomes = fit_all(problem, [job for *_, jobs in proposals for job in jobs], device)
+    for history, point, jobs in proposals:
+        (error, epochs), outcomes = outcomes[: len(jobs)].mean(axis=0), outcomes[len(jobs) :]
+        history.append({**point, "loss": float(error), "epochs": math.ceil(epochs)})
+    return {"round": state["round"] + 1, "done": n_points == remaining, "histories": histories}
+
+
+def fit_all(problem: Problem, jobs: list[Job], device: str) -> np.ndarray:
+    """Return each job's lowest held-out error and its epoch, shape ``(n_jobs, 2)``."""
+    from raypipe.methods.autoencoder_training import train  # Only workers need torch.
+
+    outcomes = np.empty((len(jobs), 2))
+    for stack in plan_stacks(jobs, problem.memory_bytes):
+        trained = train(problem.values, [jobs[i] for i in stack], problem.training, device)
+        outcomes[stack] = np.column_stack([trained.errors, trained.epochs])
+    return outcomes
+
+
+def _propose(problem: Problem, study: Study, history: list[Any], n: int) -> list[dict[str, Any]]:
+    assays = problem.scaling["assays"]
+    first = [] if history or problem.settings.protocol == "paper" else [usual_point(assays)]
+    seed = derive_seed(problem.settings.seed, "embed", "search", study.name)
+    return first + ask(space(assays), history, n - len(first), seed)
+
+
+def _round_size(problem: Problem) -> int:
+    return 5 if problem.settings.protocol == "paper" else 6
+
+
+def _split(names: list[str], n_parts: int) -> list[list[str]]:
+    parts = np.array_split(np.arange(len(names)), min(n_parts, len(names)))
+    return [names[part[0] : part[-1] + 1] for part in parts]
