@@ -6,6 +6,8 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
+from raypipe.methods.assigner import directions
+
 
 class Consensus(NamedTuple):
     """The average-linkage cut of a consensus matrix.
@@ -54,17 +56,33 @@ def consensus(labels: np.ndarray, k: int) -> Consensus:
     if cut.max() == 0:
         return Consensus(cut, shared.mean(axis=1), cophenetic=0.0, silhouette=0.0)
 
-    members = cut[:, None] == np.arange(cut.max() + 1)
-    others = members.sum(axis=0) - members
-    closeness = (shared @ members.astype(np.float32) - members) / np.maximum(others, 1)
-    agreement = closeness[members]
-    within, between = 1 - agreement, 1 - np.where(members, -np.inf, closeness).max(axis=1)
-    widths = (between - within) / np.maximum(np.maximum(between, within), 1e-12)
-    silhouette = np.where(others[members] > 0, widths, 0).mean()
+    members = (cut[:, None] == np.arange(cut.max() + 1)).astype(np.float32)
+    agreement, silhouette = _cohesion(shared @ members - members, cut)
     # With every sample alone in every run, the tree is exact but has no variance to correlate.
     exact = np.ptp(distances) == 0
     cophenetic = 1.0 if exact else np.nan_to_num(hierarchy.cophenet(tree, distances)[0])
-    return Consensus(cut, agreement, float(cophenetic), float(silhouette))
+    return Consensus(cut, agreement, float(cophenetic), silhouette)
+
+
+def cosine_silhouette(profiles: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean silhouette under cosine distance, in time linear in the samples."""
+    unit = directions(profiles)
+    members = labels[:, None] == np.arange(labels.max() + 1)
+    own = members * np.square(unit).sum(axis=1, keepdims=True)
+    return _cohesion(unit @ (unit.T @ members) - own, labels)[1]
+
+
+def _cohesion(sums: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return each sample's mean similarity to its cluster, and the mean silhouette (equation 7).
+
+    `sums` is each sample's total similarity to the other members of each cluster.
+    """
+    members = labels[:, None] == np.arange(sums.shape[1])
+    others = members.sum(axis=0) - members
+    closeness = sums / np.maximum(others, 1)
+    within, between = 1 - closeness[members], 1 - np.where(members, -np.inf, closeness).max(axis=1)
+    widths = (between - within) / np.maximum(np.maximum(between, within), 1e-12)
+    return closeness[members], float(np.where(others[members] > 0, widths, 0).mean())
 
 
 def _cut(tree: np.ndarray, k: int) -> np.ndarray:

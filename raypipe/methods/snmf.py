@@ -71,11 +71,6 @@ class _Runs:
         return _Runs(*(getattr(self, field.name).index_select(1, keep) for field in fields(self)))
 
 
-def bytes_per_run(n_features: int, n_samples: int, k: int) -> int:
-    """Return the memory that `factorise` needs for each run of a stack."""
-    return 4 * 10 * k * (n_features + n_samples)
-
-
 def factorise(
     matrix: np.ndarray,
     k: int,
@@ -150,7 +145,11 @@ def _gram(factor: Tensor) -> Tensor:
 
 def _iterate(runs: _Runs, data: Tensor, data_t: Tensor, beta: float) -> Tensor:
     """Update H, then B, from the points that momentum reached. Return the step that B took."""
-    basis, coefficients, origin = runs.basis_ahead, runs.coefficients_ahead, runs.basis_ahead.clone()
+    basis, coefficients, origin = (
+        runs.basis_ahead,
+        runs.coefficients_ahead,
+        runs.basis_ahead.clone(),
+    )
     _descend(coefficients, basis @ data, _gram(basis) + beta)
     gram = _gram(coefficients)
     sparsity = beta * gram.sum(dim=2)

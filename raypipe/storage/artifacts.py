@@ -73,10 +73,9 @@ class Artifact:
         """Where the files lie, relative to the location."""
         return f"artifacts/{self.stage}/{self.key}"
 
-    @property
-    def checkpoints(self) -> Checkpoints:
-        """The finished tasks of an unfinished artifact."""
-        return Checkpoints(self.location, f"{self.folder}/tasks")
+    def checkpoints(self, layout: str) -> Checkpoints:
+        """Return the finished tasks of an unfinished artifact, cut in the way called `layout`."""
+        return Checkpoints(self.location, f"{self.folder}/tasks/{layout}")
 
     def manifest(self) -> dict[str, Any] | None:
         """Return the list of files and how they were made, or None if there is none yet."""
@@ -101,7 +100,7 @@ class Artifact:
             f"{self.folder}/manifest.json",
             {**manifest, **provenance, "libraries": library_versions()},
         )
-        self.checkpoints.clear()
+        self.location.remove(f"{self.folder}/tasks")
 
     def read(self) -> Parts:
         """Return the parts as they were written."""

@@ -34,7 +34,3 @@ class Checkpoints:
                 with suppress(pa.ArrowException, OSError):
                     results[int(file.removesuffix(".parquet"))] = decode_values(content)
         return results
-
-    def clear(self) -> None:
-        """Remove every saved result."""
-        self.location.remove(self.folder)

@@ -39,6 +39,10 @@ class Location:
             raise InputError(f"{text}: unknown kind of address. Give a folder or an s3:// URI.")
         return cls(text.rstrip("/"))
 
+    def child(self, folder: str) -> "Location":
+        """Return a folder within this one."""
+        return Location(f"{self.uri}/{folder}")
+
     def __getstate__(self) -> dict[str, str]:
         # A file system object holds this process's credentials and connections.
         return {"uri": self.uri}

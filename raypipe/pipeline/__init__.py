@@ -1,0 +1,1 @@
+"""The commands: each checks its input, plans its steps and runs those that are not yet done."""

@@ -1,0 +1,107 @@
+"""Carry out a plan: run the steps that are not finished, then publish their results."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from rich.console import Console
+
+from raypipe.config import ClusterSettings, Settings
+from raypipe.errors import InputError
+from raypipe.pipeline.progress import progress_bars, tracked
+from raypipe.pipeline.result import Result
+from raypipe.stages import steps
+from raypipe.stages.hardware import one_thread, torch_device
+from raypipe.stages.work import InlineEngine
+from raypipe.storage.artifacts import fingerprint, unnest
+from raypipe.storage.exports import render
+from raypipe.storage.output import Output
+from raypipe.storage.status import StatusWriter
+
+Executor = Callable[[steps.Step, Callable[[str, int, int], None]], None]
+_NOT_RESULTS = {"cohort", "outcomes", "lines"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a command has to do.
+
+    Attributes
+    ----------
+    summary
+        What the results say of the input, to which each artifact adds its own summary.
+    record
+        What the version notes of the input, beside the settings.
+    """
+
+    command: str
+    steps: Sequence[steps.Step]
+    settings: ClusterSettings
+    summary: Mapping[str, Any]
+    record: Mapping[str, Any]
+
+
+def require_usable(output: Output, command: str) -> None:
+    """Raise `InputError` if `command` may not write to `output`."""
+    if (current := output.current()) and current.record["command"] != command:
+        raise InputError(
+            f"{output.root.uri} holds the results of `raypipe {current.record['command']}`. "
+            f"Give `raypipe {command}` an output of its own."
+        )
+    output.require_own_files()
+
+
+def carry_out(plan: Plan, output: Output, console: Console) -> Result:
+    """Return the plan's result. If every step is finished, no engine is started."""
+    artifacts = {step.output.stage: step.output.key for step in plan.steps}
+    name = fingerprint({"artifacts": artifacts, "summary": plan.summary, **plan.record})
+    todo = [step for step in plan.steps if not step.output.is_finished()]
+    with StatusWriter(output.store, plan.command) as status:
+        waiting = {step.stage for step in todo}
+        for step in plan.steps:
+            status.update(step.stage, state="waiting" if step.stage in waiting else "reused")
+        if todo:
+            with _executor(todo, plan.settings) as execute, progress_bars(console) as bars:
+                for stage, group in groupby(todo, key=lambda step: step.stage):
+                    with tracked(stage, bars, status) as report:
+                        for step in group:
+                            execute(step, report)
+        version = output.version(name)
+        if version is None or not version.is_whole():
+            settings = plan.settings.model_dump(mode="json", include=set(Settings.model_fields))
+            record = {"command": plan.command, "settings": settings, "artifacts": artifacts}
+            version = output.save(name, _files(plan), {**record, **plan.record})
+        output.publish(version)
+    return Result(version)
+
+
+def _executor(
+    todo: Sequence[steps.Step], settings: ClusterSettings
+) -> AbstractContextManager[Executor]:
+    if settings.engine == "inline":
+        return _inline(settings)
+    from raypipe.distributed.actors import ray_executor
+
+    return ray_executor(todo, settings)
+
+
+@contextmanager
+def _inline(settings: ClusterSettings) -> Iterator[Executor]:
+    engine = InlineEngine(torch_device(settings.device))
+    with one_thread():
+        yield lambda step, report: steps.execute(step, engine, report)
+
+
+def _files(plan: Plan) -> dict[str, bytes]:
+    """Gather every artifact's tables, summary and warnings."""
+    tables, summary = {}, {"warnings": [], **plan.summary}
+    for step in plan.steps:
+        if step.output.stage not in _NOT_RESULTS:
+            parts = step.output.read()
+            tables |= unnest("tables", parts)
+            tables |= {name: parts[name] for name in ("scores", "clusters") if name in parts}
+            summary |= parts.get("summary", {})
+            summary["warnings"] = [*summary["warnings"], *parts.get("warnings", [])]
+    return render(tables, summary)

@@ -1,0 +1,202 @@
+"""Consensus sparse NMF, with the paper's search over β and its permutation rule for k."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import linear_sum_assignment
+
+from raypipe.config import ClusterSettings
+from raypipe.methods.consensus import consensus, descriptive_features
+from raypipe.methods.profiles import scaled_beta, split_signs
+from raypipe.methods.seeds import derive_seed, generator
+from raypipe.stages.clusterers import Partition
+from raypipe.stages.work import Result, Work
+
+RUNS = {"quick": 50, "default": 500, "paper": 500}
+PAPER_BETAS, PAPER_PERMUTATIONS = (0.001, 0.01, 0.1, 1.0), 40
+_MAX_STACK, _BYTES_PER_FACTOR_ENTRY = 250, 48
+
+
+class _Problem(NamedTuple):
+    """The matrix has features in rows: as given, or `split` into positive and negative parts."""
+
+    matrix: np.ndarray
+    split: bool
+    settings: ClusterSettings
+
+
+class _Stack(NamedTuple):
+    """Runs on the data, or on their `permutation` if it is above 0."""
+
+    k: int
+    beta: float
+    permutation: int
+    runs: range
+
+
+def effort(settings: ClusterSettings) -> tuple[int, int]:
+    """Return the number of runs per consensus, and of permutations."""
+    usual = PAPER_PERMUTATIONS if settings.protocol == "paper" else 0
+    permutations = usual if settings.permutations is None else settings.permutations
+    return settings.runs or RUNS[settings.protocol], permutations
+
+
+def partition(
+    profiles: pd.DataFrame, ks: Sequence[int], settings: ClusterSettings, work: Work
+) -> dict[int, Partition]:
+    """Cluster the rows of `profiles` for each k, at the β of highest cophenetic correlation."""
+    values = profiles.to_numpy(float)
+    split = settings.protocol != "paper" or bool((values < 0).any())
+    problem = _Problem(split_signs(values) if split else values.T, split, settings)
+    # The slowest work comes first, so that no worker is left with it at the end.
+    grid = list(product(sorted(ks, reverse=True), _betas(problem)))
+
+    stacks = [stack for k, beta in grid for stack in _stacks(problem, k, beta, 0)]
+    by_setting = defaultdict(list)
+    for stack, result in zip(stacks, work.map("sparse NMF", _run, problem, stacks), strict=True):
+        by_setting[stack.k, stack.beta].append(result)
+    items = [(k, np.concatenate([r["labels"] for r in by_setting[k, b]])) for k, b in grid]
+    cuts = dict(zip(grid, work.map("consensus", _cut, None, items, stacked=False), strict=True))
+    nulls = _nulls(problem, grid, work)
+
+    found = {}
+    for k in sorted(ks):
+        whole = [key for key in grid if key[0] == k and cuts[key]["labels"].max() == k - 1]
+        if whole:
+            key = max(whole, key=lambda key: cuts[key]["cophenetic"])
+            statistics = {"beta": key[1], **_against_null(cuts[key]["cophenetic"], nulls.get(key))}
+            found[k] = _describe(problem, profiles.columns, by_setting[key], cuts[key], statistics)
+    return found
+
+
+def _betas(problem: _Problem) -> Sequence[float]:
+    if (beta := problem.settings.beta) is not None:
+        return sorted(set(beta)) if isinstance(beta, list) else [beta]
+    return PAPER_BETAS if problem.settings.protocol == "paper" else [scaled_beta(problem.matrix)]
+
+
+def _stacks(problem: _Problem, k: int, beta: float, permutation: int) -> list[_Stack]:
+    run_bytes = _BYTES_PER_FACTOR_ENTRY * k * sum(problem.matrix.shape)
+    size = int(np.clip((problem.settings.stack_memory_mb << 20) // run_bytes, 1, _MAX_STACK))
+    runs = range(effort(problem.settings)[0])
+    return [_Stack(k, beta, permutation, runs[start : start + size]) for start in runs[::size]]
+
+
+def _run(problem: _Problem, stack: _Stack, device: str) -> Result:
+    from raypipe.methods.snmf import factorise  # Only workers need torch.
+
+    matrix, seed = problem.matrix, problem.settings.seed
+    if stack.permutation:
+        # A feature's positive and negative parts move together.
+        parts = matrix.reshape(1 + problem.split, -1, matrix.shape[1])
+        order = generator(seed, "snmf", "null", stack.permutation).random(parts.shape[1:]).argsort()
+        matrix = np.take_along_axis(parts, order[None], axis=2).reshape(matrix.shape)
+    seeds = [derive_seed(seed, "snmf", stack.k, stack.permutation, run) for run in stack.runs]
+    fits = factorise(matrix, stack.k, stack.beta, seeds, device=device)
+    labels = fits.labels(unit_basis=problem.split).astype(np.int16)
+    best = int(fits.objective.argmin())
+    return {
+        "labels": labels,
+        "converged": fits.converged,
+        "complete": fits.complete,
+        "objective": float(fits.objective[best]),
+        "best_labels": labels[best],
+        "best_basis": fits.basis[best].copy(),
+    }
+
+
+def _cut(_: None, item: tuple[int, np.ndarray], device: str) -> Result:
+    return consensus(item[1], item[0])._asdict()
+
+
+def _null(problem: _Problem, stacks: list[_Stack], device: str) -> Result:
+    labels = np.concatenate([_run(problem, stack, device)["labels"] for stack in stacks])
+    return {"cophenetic": consensus(labels, stacks[0].k).cophenetic}
+
+
+def _nulls(
+    problem: _Problem, grid: list[tuple[int, float]], work: Work
+) -> dict[tuple[int, float], np.ndarray]:
+    """Return the cophenetic correlations of permuted data, for each k and β."""
+    if (n := effort(problem.settings)[1]) == 0:
+        return {}
+    items = [_stacks(problem, k, beta, i) for k, beta in grid for i in range(1, n + 1)]
+    found = [result["cophenetic"] for result in work.map("permutations", _null, problem, items)]
+    return dict(zip(grid, np.reshape(found, (-1, n)), strict=True))
+
+
+def _against_null(cophenetic: float, null: np.ndarray | None) -> dict[str, float]:
+    if null is None:
+        return {}
+    sd = float(null.std(ddof=1)) if len(null) > 1 else 0.0
+    return {
+        "null_mean": float(null.mean()),
+        # The paper's bound is that of an interval for the null's mean, not for one draw.
+        "null_bound": float(null.mean()) + 1.96 * sd / len(null) ** 0.5,
+        "null_p_value": float((null >= cophenetic).sum() + 1) / (len(null) + 1),
+    }
+
+
+def _describe(
+    problem: _Problem,
+    features: pd.Index,
+    results: list[Result],
+    cut: Result,
+    statistics: dict[str, float],
+) -> Partition:
+    best = min(results, key=lambda result: result["objective"])
+    shares = {
+        name: float(np.concatenate([result[name] for result in results]).mean())
+        for name in ("converged", "complete")
+    }
+    faults = {
+        "converged": "did not converge",
+        "complete": "lost a component, a sign that k or beta is too large",
+    }
+    beats_null = cut["cophenetic"] > statistics.get("null_bound", np.inf)
+    return Partition(
+        labels=cut["labels"],
+        confidence=cut["agreement"],
+        statistics={
+            **statistics,
+            "objective": best["objective"],
+            "cophenetic": cut["cophenetic"],
+            "consensus_silhouette": cut["silhouette"],
+            **{f"runs_{name}": share for name, share in shares.items()},
+        },
+        markers=_markers(problem, features, best, cut["labels"]),
+        preferred=problem.settings.protocol == "paper" and beats_null,
+        warnings=[
+            f"{1 - shares[name]:.0%} of the sparse NMF runs {fault}."
+            for name, fault in faults.items()
+            if shares[name] < 0.9
+        ],
+    )
+
+
+def _markers(
+    problem: _Problem, features: pd.Index, best: Result, labels: np.ndarray
+) -> pd.DataFrame:
+    """Describe each cluster by the component of the best run that shares most samples with it."""
+    basis, k = best["best_basis"], labels.max() + 1
+    if problem.split:
+        basis = basis / np.linalg.norm(basis, axis=0).clip(min=1e-12)
+    overlap = np.bincount(labels * k + best["best_labels"], minlength=k * k).reshape(k, k)
+    ranked = descriptive_features(basis)
+    tables = [
+        pd.DataFrame(
+            {
+                "cluster": cluster,
+                "rank": np.arange(1, len(ranked[component]) + 1),
+                "feature": features[ranked[component] % len(features)],
+                "side": np.where(ranked[component] < len(features), "high", "low"),
+                "weight": basis[ranked[component], component].astype(float),
+            }
+        )
+        for cluster, component in enumerate(linear_sum_assignment(overlap, maximize=True)[1])
+    ]
+    return pd.concat(tables, ignore_index=True)

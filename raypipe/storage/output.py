@@ -1,0 +1,154 @@
+"""A run's output: immutable versions, the pointer to the current one, and its copy in results/."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from raypipe.errors import InputError, StorageError
+from raypipe.storage.artifacts import (
+    FORMAT_VERSION,
+    Artifact,
+    checksum,
+    library_versions,
+    require_known_format,
+)
+from raypipe.storage.exports import SUMMARY
+from raypipe.storage.location import Location
+
+_CORE_FILES = {SUMMARY} | {
+    f"{table}.{suffix}"
+    for table in ("clusters", "scores", "matches")
+    for suffix in ("parquet", "tsv")
+}
+
+
+@dataclass(frozen=True)
+class Version:
+    """A finished result.
+
+    Attributes
+    ----------
+    record
+        The command, settings, input hashes, artifact keys and file checksums behind it.
+    """
+
+    store: Location
+    name: str
+    record: dict[str, Any]
+
+    def artifact(self, name: str) -> Artifact:
+        """Return one of the artifacts that the result was made from."""
+        return Artifact(self.store, name, self.record["artifacts"][name])
+
+    def read(self, file: str) -> bytes:
+        """Return one of the result's files."""
+        if (content := self._verified(file)) is None:
+            raise StorageError(
+                f"{self.store.uri}/versions/{self.name}/{file} is missing or damaged. "
+                "Run the command that made it again to restore it."
+            )
+        return content
+
+    def is_whole(self) -> bool:
+        """Return whether every file is as it was written."""
+        return all(self._verified(file) is not None for file in self.record["files"])
+
+    def _verified(self, file: str) -> bytes | None:
+        content = self.store.read(f"versions/{self.name}/{file}")
+        return content if content and checksum(content) == self.record["files"][file] else None
+
+
+class Output:
+    """The folder or prefix given as ``--out``."""
+
+    def __init__(self, uri: str | os.PathLike[str]) -> None:
+        self.root = Location.of(uri)
+        self.store, self.results = self.root.child("raypipe-store"), self.root.child("results")
+
+    def version(self, name: str) -> Version | None:
+        """Return the version called `name`, if it was finished."""
+        if (record := self.store.read_json(f"versions/{name}/version.json")) is None:
+            return None
+        require_known_format(record, self.root.uri)
+        return Version(self.store, name, record)
+
+    def versions(self) -> list[Version]:
+        """Return every finished version, the oldest first."""
+        found = [
+            version for name in self.store.names("versions") if (version := self.version(name))
+        ]
+        return sorted(found, key=lambda version: version.record["created"])
+
+    def current(self) -> Version | None:
+        """Return the version that the pointer names."""
+        if (pointer := self.store.read_json("current.json")) is None:
+            return None
+        require_known_format(pointer, self.root.uri)
+        return self.version(pointer["version"])
+
+    def save(self, name: str, files: Mapping[str, bytes], record: Mapping[str, Any]) -> Version:
+        """Write a version, its record last."""
+        for file, content in files.items():
+            self.store.write(f"versions/{name}/{file}", content)
+        record = {
+            "format": FORMAT_VERSION,
+            "created": datetime.now(UTC).isoformat(),
+            **record,
+            "libraries": library_versions(),
+            "files": {file: checksum(content) for file, content in files.items()},
+        }
+        self.store.write_json(f"versions/{name}/version.json", record)
+        return Version(self.store, name, record)
+
+    def publish(self, version: Version) -> None:
+        """Make `version` the current one, and copy the current one to results/."""
+        self.require_own_files(version.record["files"])
+        if (current := self.current()) is None or current.name != version.name:
+            self.store.write_json(
+                "current.json", {"format": FORMAT_VERSION, "version": version.name}
+            )
+        # A rival run may move the pointer meanwhile. Whoever copies last copies what it names.
+        copied = None
+        while (current := self.current()) is not None and current.name != copied:
+            self._copy(current)
+            copied = current.name
+
+    def require_own_files(self, names: Iterable[str] = _CORE_FILES) -> None:
+        """Raise `InputError` if writing `names` to results/ would replace a file of the user's."""
+        if foreign := [name for name, ours in self._owned(names).items() if not ours]:
+            raise InputError(
+                f"{self.results.uri}/{foreign[0]} was not written by raypipe, or was edited since, "
+                "and will not be overwritten. Move it away, or choose another output."
+            )
+
+    def _owned(self, names: Iterable[str]) -> dict[str, bool]:
+        """Return, for those of `names` in results/, whether some version holds all that it does."""
+        present = sorted(set(names) & set(self.results.names("")))
+        contents = {name: self.results.read(name) or b"" for name in present}
+        versions = self.versions() if contents else []
+
+        def owned(name: str, content: bytes) -> bool:
+            holders = [version for version in versions if name in version.record["files"]]
+            if checksum(content) in {version.record["files"][name] for version in holders}:
+                return True
+            # A copy that was cut short holds nothing of the user's.
+            return any((v._verified(name) or b"").startswith(content) for v in holders)
+
+        return {name: owned(name, content) for name, content in contents.items()}
+
+    def _copy(self, version: Version) -> None:
+        files = version.record["files"]
+        stale = [name for name in files if checksum(self.results.read(name) or b"") != files[name]]
+        others = self._owned(set(self.results.names("")) - set(files) & self._known_names())
+        leftovers = [name for name, ours in others.items() if ours]
+        if stale or leftovers:
+            # The summary marks a whole copy, so it goes first and comes back last.
+            for name in (SUMMARY, *leftovers):
+                self.results.remove(name)
+            for name in (*(name for name in stale if name != SUMMARY), SUMMARY):
+                self.results.write(name, version.read(name))
+
+    def _known_names(self) -> set[str]:
+        return {name for version in self.versions() for name in version.record["files"]}
