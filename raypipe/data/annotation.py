@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import pandas as pd
 
@@ -103,9 +104,13 @@ class Annotation:
         """Return the published gene table of a genome build."""
         return _read_genes(self._files([genome], "map copy-number segments to genes")[0])
 
+    @cached_property
+    def _given_probes(self) -> list[pd.DataFrame]:
+        return [read_probes(file) for file in self._files(self.given.probes)]
+
     def probes(self, names: pd.Series, *, needed: bool) -> pd.DataFrame:
         """Return what is known of the probes `names`: ``probe``, ``gene`` and ``chr``."""
-        tables = [read_probes(file) for file in self._files(self.given.probes)]
+        tables = list(self._given_probes)
         if not tables and needed:
             arrays = ["450k", "epic", "27k"]
             if len(names) > _PROBES_ON_450K or 0.7 * _PROBES_ON_27K < len(names) <= _PROBES_ON_27K:

@@ -112,8 +112,8 @@ def _check_sex(evidence: Mapping[str, Evidence], sex: pd.Series | None, audit: A
         wrong = np.where(male, signal < 0.15, signal > 0.85)
         if wrong.any():
             audit.warnings.append(
-                f"The recorded sex of {wrong.sum()} of {known.sum()} sample(s) disagrees with the X "
-                f"and Y signal in {name}: {listing(sex.index[known][wrong])}. They may be "
+                f"The recorded sex of {wrong.sum()} of {known.sum()} sample(s) disagrees with the "
+                f"X and Y signal in {name}: {listing(sex.index[known][wrong])}. They may be "
                 "mislabelled, though a tumour can also lose or gain a sex chromosome."
             )
         else:
@@ -136,7 +136,11 @@ def _maleness(item: Evidence, known: np.ndarray) -> np.ndarray | None:
         return None
     values = assay.values.take(np.flatnonzero(sign), axis=1)[known]
     weight = sign[sign != 0] * np.sqrt(variances(values))
-    score = standardise(values) @ (weight * abs(weight))
+    scores = standardise(values)
+    score = scores @ (weight * abs(weight))
+    for _ in range(5):  # Lean on the features that move together.
+        score = scores @ (score @ scores)
+        score /= max(score.std(), 1e-12)
     ordered = np.sort(score)
     sizes = np.arange(1, len(score))
     low_mean = np.cumsum(ordered)[:-1] / sizes
@@ -144,7 +148,7 @@ def _maleness(item: Evidence, known: np.ndarray) -> np.ndarray | None:
     between = sizes * sizes[::-1] * (high_mean - low_mean) ** 2 / len(score) ** 2
     cut = int(between.argmax()) + 1
     # The best split of a single normal group explains 64% of its variance.
-    if between.max() <= 0.8 * score.var():
+    if between.max() <= 0.8 * score.var() + 1e-12:
         return None
     low, high = np.median(ordered[:cut]), np.median(ordered[cut:])
     return (score - low) / (high - low)

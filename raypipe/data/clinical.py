@@ -80,7 +80,7 @@ class Clinical:
         at, positions = _find_identifiers(table, samples)
         ids, table = table.iloc[:, at], table.loc[:, table.columns != ""]
         # A table of patients joins through the table of samples that came before it.
-        link = next((c for c in table if c in earlier and label_key(c) in _ID_HEADERS), None)
+        link = next((c for c in table if c in earlier and label_key(str(c)) in _ID_HEADERS), None)
         if link is not None and earlier[link].isin(table[link]).sum() > len(set(positions) - {-1}):
             rows = self._merge(_blank_to_nan(table), table[link].to_numpy(), table[link], name)
             return rows.reindex(earlier[link]).set_axis(samples.names)

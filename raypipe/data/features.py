@@ -31,6 +31,8 @@ def naming(kind: str, names: pd.Index, annotation: Annotation) -> str:
     some = pd.Series(names[:: max(1, len(names) // 2_000)])
     if kind in ("mirna", "other"):
         return kind
+    if kind == "protein" and some.str.contains(r"\|\D").mean() > 0.5:
+        return "other"  # AKT1|Akt_pS473 is one of several antibodies to a gene's protein.
     if kind == "copy_number" and some.str.match(_REGION).mean() > 0.5:
         return "region"
     if kind == "methylation" and (
@@ -70,11 +72,12 @@ def _as_genes(
     name: str, spec: AssayInput, matrix: Matrix, annotation: Annotation, audit: Audit
 ) -> pd.Series:
     typed = symbols = pd.Series(matrix.rows)
+    probes = None
     if spec.chip is not None:
         probes = split_genes(read_probes(spec.chip))
         audit.record(spec.chip)
-    else:
-        probes = annotation.probes(typed, needed=False) if spec.kind == "expression" else None
+    elif spec.kind == "expression":
+        probes = annotation.probes(typed, needed=False)
     if probes is not None and len(probes):
         found = typed.map(probes[probes["gene"] != ""].groupby("probe")["gene"].min())
         symbols = found.where(found.notna(), typed)
@@ -103,10 +106,12 @@ def link_genes(features: pd.Series, what: str, annotation: Annotation, *, needed
         sex[placed["feature"].to_numpy()] = placed["chr"].to_numpy()
     elif what == "mirna":
         keys = mirna_keys(features)
-        table = annotation.mirna_targets(needed=needed and keys.str.match(r"(mir|let)-\d").any())
-        # miRBase split some miRNAs into a and b; a table may use either generation of names.
-        renamed = (keys + "a").where(~keys.str.endswith("a"), keys.str[:-1])
-        keys = keys.where(keys.isin(table["mirna"]), renamed)
+        named = bool(keys.str.match(r"(?:mir|let)-\d").any())
+        table = annotation.mirna_targets(needed=needed and named)
+        # miR-203 became miR-203a, and a table may name only the family, as miR-125 for 125b.
+        known = table["mirna"].unique()
+        for other in (keys + "a", keys.str.replace(r"(?<=\d)[a-z]+$", "", regex=True)):
+            keys = keys.where(keys.isin(known) | ~other.isin(known), other)
         links = positions.assign(mirna=keys).merge(table, on="mirna")
     elif what == "region":
         links = positions.assign(gene="")

@@ -10,15 +10,13 @@ ENSEMBL = r"ENSG\d{11}"
 ENTREZ = r"\d+"
 
 # Genes whose expression differs by sex. They stay out of discovery even without a gene table.
-Y_GENES = frozenset(
-    "AMELY BCORP1 CYorf15A CYorf15B DAZ1 DAZ2 DAZ3 DAZ4 DDX3Y EIF1AY JARID1D KDM5D LINC00278 "
+_SEX_GENES = {
+    "Y": "AMELY BCORP1 CYorf15A CYorf15B DAZ1 DAZ2 DAZ3 DAZ4 DDX3Y EIF1AY JARID1D KDM5D LINC00278 "
     "NLGN4Y PCDH11Y PRKY RBMY1A1 RPS4Y1 RPS4Y2 SMCY SRY TBL1Y TMSB4Y TSPY1 TTTY10 TTTY14 TTTY15 "
-    "TXLNGY USP9Y UTY ZFY".split()
-)
-X_GENES = frozenset(
-    "DDX3X EIF1AX EIF2S3 HDHD1 JPX KDM5C KDM6A PNPLA4 PRKX PUDP RPS4X SMC1A STS TSIX TXLNG USP9X "
-    "XIST ZFX ZRSR2".split()
-)
+    "TXLNGY USP9Y UTY ZFY",
+    "X": "DDX3X EIF1AX EIF2S3 HDHD1 JPX KDM5C KDM6A PNPLA4 PRKX PUDP RPS4X SMC1A STS TSIX TXLNG "
+    "USP9X XIST ZFX ZRSR2",
+}
 XIST = ("XIST", "ENSG00000229807", "7503")
 _SEX_IDS = {
     "Y": "ENSG00000129824 ENSG00000067048 ENSG00000012817 ENSG00000198692 ENSG00000114374 "
@@ -57,10 +55,13 @@ def undo_dates(names: pd.Series) -> pd.Series:
 def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
     """Return identifiers in standard form, as far as that needs no table."""
     codes, distinct = pd.factorize(np.asarray(names, object))
-    text = pd.Series(distinct, dtype=object).str.strip().str.upper()
+    typed = pd.Series(distinct, dtype=object).str.strip()
+    text = typed.str.upper()
     text = text.str.replace(rf"^({ENSEMBL})\.\d+(?:_\d+)?(?:_PAR_Y)?$", r"\1", regex=True)
     text = undo_dates(text).where(lambda symbols: symbols.notna(), text)
     text = text.str.replace(r"^(C[0-9XY]+)ORF(?=\d)", r"\1orf", regex=True)
+    text = text.str.replace(r"^(HLA|MT|NKX\d|KRTAP\d+|H[1-4])\.", r"\1-", regex=True)  # From R.
+    text = text.where(text.str.fullmatch(r"[A-Za-z0-9.@-]*"), typed.str.normalize("NFC"))
     text = text.map(_RENAMED).astype(object).where(text.isin(_RENAMED), text)
     return pd.Series(text.to_numpy()[codes], dtype=object)
 
@@ -140,9 +141,7 @@ class GeneIndex:
 
     @cached_property
     def _chromosomes(self) -> pd.Series:
-        usual = [dict.fromkeys(ids.split(), name) for name, ids in _SEX_IDS.items()]
-        usual += [dict.fromkeys(Y_GENES, "Y"), dict.fromkeys(X_GENES, "X")]
-        known = [pd.Series(genes) for genes in usual]
+        known = [pd.Series(c, f"{_SEX_GENES[c]} {_SEX_IDS[c]}".split()) for c in "XY"]
         for table in self.tables:
             if "chr" in table:
                 chromosome = plain_chromosome(table["chr"]).set_axis(table["symbol"])

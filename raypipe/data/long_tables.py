@@ -1,5 +1,6 @@
 """Assays with a row for each sample and gene: MAF, and cBioPortal's long copy-number table."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -23,12 +24,10 @@ _COLUMNS = {
     "value": ("value",),
 }
 # MAF classes and Sequence Ontology terms that leave the protein as it is.
-_SILENT = frozenset(
-    "silent synonymous synonymoussnv synonymousvariant stopretainedvariant startretainedvariant "
-    "intron intronvariant 3utr 5utr 3primeutrvariant 5primeutrvariant 3flank 5flank igr "
-    "upstreamgenevariant downstreamgenevariant intergenicvariant rna lincrna spliceregion "
-    "spliceregionvariant noncodingtranscriptexonvariant noncodingtranscriptvariant "
-    "nmdtranscriptvariant maturemirnavariant targetedregion splicepolypyrimidinetractvariant".split()
+_SILENT = (
+    "silent|synonymous(snv)?|(stop|start)retained|intron|[35](prime)?utr|[35]flank|igr|intergenic"
+    "|(up|down)streamgene|rna|lincrna|spliceregion|splicepolypyrimidinetract|maturemirna"
+    "|noncoding(transcript)?(exon)?|nmdtranscript|targetedregion"
 )
 _NOT_SOMATIC = ("germline", "wildtype", "loh")
 
@@ -50,14 +49,15 @@ def _read(table: Table, keys: list[str], required: list[str]) -> pd.DataFrame:
 
 def _grid(name: str, rows: pd.DataFrame, samples: pd.Index, fill: float) -> tuple[Matrix, tuple]:
     """Return an empty matrix for the genes of `rows`, and the cell of each row."""
-    codes, genes = pd.MultiIndex.from_frame(rows[["gene", "entrez"]]).factorize()
+    codes = rows.groupby(["gene", "entrez"], sort=False).ngroup().to_numpy()
+    genes = rows[["gene", "entrez"]].drop_duplicates()
     files.require_size(name, len(genes), len(samples))
     matrix = Matrix(
         name,
-        rows=genes.get_level_values(0),
+        rows=pd.Index(genes["gene"]),
         columns=samples,
         values=np.full((len(genes), len(samples)), fill, np.float32),
-        second_names=genes.get_level_values(1),
+        second_names=pd.Index(genes["entrez"]),
         features_in_rows=True,
     )
     return matrix, (codes, samples.get_indexer(pd.Index(rows["sample"])))
@@ -85,8 +85,7 @@ def read_maf(table: Table, sequenced: Sequence[str] | None) -> Matrix:
     samples = pd.Index(rows["sample"].unique())
     if sequenced:
         samples = samples.append(_not_among(pd.Index(sequenced).unique(), samples))
-    effects = rows["effect"].unique()
-    silent = [e for e in effects if _SILENT >= set(map(label_key, _terms(e)))]
+    silent = list(filter(_is_silent, rows["effect"].unique()))
     somatic = ~rows["status"].str.lower().isin(_NOT_SOMATIC)
     named = ~rows["gene"].str.lower().isin(["", "unknown", "."]) | ~rows["entrez"].isin(["", "0"])
     kept = rows[~rows["effect"].isin(silent) & somatic & named]
@@ -102,8 +101,9 @@ def read_maf(table: Table, sequenced: Sequence[str] | None) -> Matrix:
     return matrix
 
 
-def _terms(effect: str) -> list[str]:
-    return effect.replace("&", ";").replace(",", ";").split(";")
+def _is_silent(effect: str) -> bool:
+    terms = (label_key(term).removesuffix("variant") for term in re.split("[&,;]", effect))
+    return all(re.fullmatch(_SILENT, term) for term in terms)
 
 
 def _not_among(names: pd.Index, present: pd.Index) -> pd.Index:
@@ -125,8 +125,8 @@ def mask_panels(
     """Turn the zeros of genes that a sample's panel did not cover into gaps."""
     if unknown := set(sample_panels.values()) - panels.keys():
         audit.warnings.append(
-            f"{matrix.name}: the genes of panel {listing(sorted(unknown))} are not known, so a gene "
-            "that it did not cover counts as not mutated. List them under the assay's `panels`."
+            f"{matrix.name}: the genes of panel {listing(sorted(unknown))} are not known, so a "
+            "gene that it did not cover counts as not mutated. List them under `panels`."
         )
     if not sample_panels:
         return

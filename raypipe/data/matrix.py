@@ -121,7 +121,9 @@ def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name:
     unnamed = (np.array(columns) == "") & ~text
     first = int(np.argmax(~(unnamed & blank)))
     naming = keys.isin(_NAMING) & ~blank & (text | (keys != "") | (np.arange(len(keys)) == first))
-    ranked = sorted(np.flatnonzero(naming), key=lambda i: (not text[i], _NAMING.index(keys[i])))
+    ranked = sorted(
+        np.flatnonzero(naming).tolist(), key=lambda i: (not text[i], _NAMING.index(keys[i]))
+    )
     if text[first] and not naming[first] and keys[first] not in _DESCRIPTIONS:
         ranked.insert(0, first)
     others = np.flatnonzero(text & ~keys.isin(_DESCRIPTIONS))
@@ -152,7 +154,7 @@ def _kinds_of(columns: list[pa.Array]) -> tuple[np.ndarray, np.ndarray]:
     missing = is_missing(cells).reshape(len(columns), -1)
     numbers = is_number(cells).reshape(len(columns), -1).sum(axis=1)
     words = (~missing).sum(axis=1) - numbers
-    return (words > 0) & (numbers == 0), missing.all(axis=1)
+    return (words > 0) & (numbers == 0), (~missing).sum(axis=1) == 0
 
 
 def _labels(cells: pa.Array) -> np.ndarray:
@@ -237,7 +239,7 @@ def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> M
         raise InputError(f"{name}: the table is empty.")
     files.require_size(name, *frame.shape)
     typed = np.array([kind.kind in "biuf" for kind in frame.dtypes])
-    words = {int(i): as_text(frame.iloc[:, i]) for i in np.flatnonzero(~typed)}
+    words = {i: as_text(frame.iloc[:, i]) for i in np.flatnonzero(~typed).tolist()}
     text, blank = np.zeros((2, len(typed)), bool)
     if words:
         text[~typed], blank[~typed] = _kinds_of(list(words.values()))
@@ -247,7 +249,7 @@ def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> M
     roles = _assign_roles(headers, text, blank, name)
     labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names]
     positions, columns = np.array(roles.values), frame.columns[roles.values]
-    values = np.empty((len(frame), len(columns)), dtype)
+    values: np.ndarray = np.empty((len(frame), len(columns)), dtype)
     numeric = typed[positions]
     with np.errstate(over="ignore"):
         values[:, numeric] = frame.iloc[:, positions[numeric]].to_numpy(dtype, na_value=np.nan)

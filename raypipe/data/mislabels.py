@@ -116,7 +116,7 @@ def _mismatch(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Return minus the log-likelihood that row i of `x` and row j of `y` are one tumour."""
     from scipy.spatial.distance import cdist
 
-    n, p = x.shape
+    n = len(x)
     leverage = (x**2).sum(axis=1, keepdims=True) + 1 / n
     residual = (y - x @ (x.T @ y)) / np.maximum(1 - leverage, 0.05)  # As if left out of the fit.
     spread, axes = np.linalg.eigh(residual.T @ residual / n)
@@ -152,7 +152,7 @@ def _check_swaps(
         blamed.setdefault(" or ".join(sorted(common)), []).append(sample)
     for assays, samples in blamed.items():
         audit.warnings.append(
-            f"{len(samples)} sample(s) look swapped in {assays}, as they match the other assays far "
-            f"better under one another's names: {listing(samples)}. Correct the names, or list them "
-            "in `samples.exclude`."
+            f"{len(samples)} sample(s) look swapped in {assays}, as they match the other assays "
+            f"far better under one another's names: {listing(samples)}. Correct the names, or "
+            "list them in `samples.exclude`."
         )

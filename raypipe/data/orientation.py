@@ -49,7 +49,7 @@ def _favours_rows(matrix: Matrix, share: Share, least: float) -> bool | None:
 
 
 def _decide(matrix: Matrix, clues: list[tuple[Share, float, bool]]) -> bool | None:
-    """Follow the first clue that speaks. Each is a share, its threshold, and if it finds features."""
+    """Follow the first clue that speaks: a share, its threshold, and whether it finds features."""
     for share, least, finds_features in clues:
         if (rows := _favours_rows(matrix, share, least)) is not None:
             return rows == finds_features

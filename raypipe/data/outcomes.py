@@ -84,7 +84,7 @@ def interpret(values: pd.Series) -> pd.Series:
     typed = values.str.normalize("NFC")
     counts = pd.DataFrame({"key": keys, "typed": typed}).value_counts(sort=False).sort_index()
     usual = counts.sort_values(ascending=False, kind="stable").reset_index().drop_duplicates("key")
-    return keys.map(usual.set_index("key")["typed"]).rename(values.name)
+    return keys.map(usual.set_index("key")["typed"]).rename(str(values.name))
 
 
 def build_outcomes(
@@ -136,7 +136,7 @@ def _read_events(values: pd.Series, source: str) -> np.ndarray:
     wrong = ~readable | ~(np.isin(events, [0, 1]) | np.isnan(events))
     if wrong.any():
         raise InputError(
-            f"{source}: the event column {values.name!r} holds {values[wrong].iloc[0]!r} for sample "
+            f"{source}: the event column {values.name!r} holds {values[wrong].iloc[0]!r} for "
             f"{values.index[wrong][0]!r}. Write 1 or Dead for an event, and 0 or Alive for none."
         )
     return events

@@ -64,8 +64,8 @@ def map_pathways(assays: Mapping[str, Assay], sets: pd.DataFrame, audit: Audit) 
     total = sets["set"].nunique()
     audit.note(
         "Pathways",
-        f"{len(distinct):,} of {total:,} gene sets are used; {total - len(large):,} have fewer than "
-        f"{MIN_PATHWAY_FEATURES} features and {len(large) - len(distinct):,} repeat another's.",
+        f"{len(distinct):,} of {total:,} gene sets are used; {total - len(large):,} have fewer "
+        f"than {MIN_PATHWAY_FEATURES} features and {len(large) - len(distinct):,} are repeats.",
     )
     return {name: found[name] for name in distinct.values()}
 
@@ -115,7 +115,7 @@ def require_coverage(
     unseen = ~np.logical_or.reduce([assays[name].measured for name in used])
     if unseen.any():
         raise InputError(
-            f"Pathway coverage is too low: {unseen.sum()} sample(s) have only assays that map to no "
-            f"pathway ({listing(samples[unseen])}). List them in `samples.exclude`, or set "
+            f"Pathway coverage is too low: {unseen.sum()} sample(s) have only assays that map to "
+            f"no pathway ({listing(samples[unseen])}). List them in `samples.exclude`, or set "
             "`method: pca`, which uses every assay."
         )

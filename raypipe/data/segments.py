@@ -93,10 +93,10 @@ def read_segments(
         np.cumsum(sums, axis=0, out=sums)
     values = np.full((len(loci), len(samples)), np.nan, np.float32)
     np.divide(total[:-1], 1e6 * cover[:-1], out=values, where=cover[:-1] > 0, casting="same_kind")
-    covered = cover[:-1].any(axis=1)
-    if not covered.any():
+    covered = np.flatnonzero(cover[:-1].any(axis=1))
+    if not len(covered):
         raise InputError(f"{table.name}: the segments cover no gene or bin. Check the positions.")
-    names = pd.Index(loci["symbol"][covered])
+    names = pd.Index(loci["symbol"].iloc[covered])
     return Matrix(
         table.name, names, pd.Index(samples), values[covered], features_in_rows=True, notes=[note]
     )

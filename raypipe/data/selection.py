@@ -129,6 +129,6 @@ def report_presence(present: pd.DataFrame, audit: Audit) -> None:
     alone = present.sum(axis=1) == 1
     if present.shape[1] > 1 and alone.mean() > 0.5:
         audit.warnings.append(
-            f"{alone.sum():,} of {len(present):,} samples are in one assay only. If that is not so, "
-            "the files spell their names differently."
+            f"{alone.sum():,} of {len(present):,} samples are in one assay only. If that is not "
+            "so, the files spell their names differently."
         )

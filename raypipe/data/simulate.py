@@ -27,8 +27,8 @@ _OUTCOMES = {
     "labels": ["subtype"],
 }
 _COMMENTS = {
-    "assays": "Matrices in either orientation, a MAF or segments. The key is the kind: expression,\n"
-    "# methylation, mirna, copy_number, mutations or protein. Only `assays` is required.",
+    "assays": "Matrices in either orientation, a MAF or segments. The key is the kind:\n"
+    "# expression, methylation, mirna, copy_number, mutations or protein. The rest is optional.",
     "clinical": "A row for each patient. It is used to evaluate the subtypes, never to find them.",
     "endpoints": "Survival columns of the clinical table. The first endpoint is primary.",
     "covariates": "What survival models adjust for.",
@@ -196,13 +196,14 @@ def simulate(
     own = np.arange(len(drivers))[:, None] % n_subtypes == subtype
     rate[drivers] = 0.05 + own * min(0.55, 0.07 * separation)
     mutated = (rng.random(rate.shape) < rate).astype(np.int8)
+    hit = np.flatnonzero(mutated.any(axis=1))
 
     chromosomes = (np.arange(len(genes)) % 22 + 1).astype(str)
     return Simulation(
         expression=pd.DataFrame(counts, all_genes, samples),
         methylation=pd.DataFrame((1 / (1 + 2**-logit)).round(4), probes, samples),
         mirna=pd.DataFrame(mirna_level.round(4), "hsa-" + mirnas + "-5p", samples),
-        mutations=pd.DataFrame(mutated, genes, samples)[mutated.any(axis=1)],
+        mutations=pd.DataFrame(mutated[hit], genes[hit], samples),
         clinical=_clinical(rng, samples, subtype, male, separation),
         gene_sets={name: genes[row].tolist() for name, row in zip(pathways, member, strict=True)},
         annotation={

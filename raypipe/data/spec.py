@@ -103,7 +103,7 @@ class AssayInput(Section):
 
 
 class EndpointInput(Section):
-    """The clinical columns of one time-to-event outcome. Of several times, the first known counts."""
+    """The clinical columns of a time-to-event outcome. Of several times, the first known counts."""
 
     time: Annotated[Texts, Field(min_length=1)]
     event: Text

@@ -77,12 +77,15 @@ def load_frame(source: Source) -> pd.DataFrame | None:
         return None
     if isinstance(frame.columns, pd.MultiIndex):
         raise InputError(f"{files.describe(source)}: the columns have several levels. Keep one.")
-    frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1, copy=False)
+    frame = frame.copy(deep=False)
+    frame.columns = pd.Index([str(column).strip() for column in frame.columns], dtype=object)
     if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None:
         return frame
-    index = frame.index.to_frame(index=False)
-    index.columns = pd.Index([str(name or "") for name in frame.index.names])
-    return pd.concat([index, frame.set_axis(index.index, copy=False)], axis=1, copy=False)
+    index = frame.index
+    frame.index = pd.RangeIndex(len(frame))
+    for level, name in enumerate(index.names):
+        frame.insert(level, str(name or ""), index.get_level_values(level), allow_duplicates=True)
+    return frame
 
 
 def as_text(column: pd.Series) -> pa.Array:
@@ -121,7 +124,7 @@ def open_table(source: Source, *, sheet: str | None = None) -> Iterator[Table]:
 def read_table(source: Source) -> pd.DataFrame:
     """Return a whole table as trimmed text, without its empty rows."""
     with open_table(source) as table:
-        return collect(table, {i: name for i, name in enumerate(table.columns)})
+        return collect(table, dict(enumerate(table.columns)))
 
 
 def read_columns(
