@@ -105,17 +105,17 @@ def _as_dict(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _without_blanks(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """Let a key with no value keep its default."""
+def _without_blanks(mapping: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
+    """Let a key with no value keep its default, where there is one."""
     return {
-        key: _without_blanks(value) if isinstance(value, Mapping) and key != "where" else value
+        key: _without_blanks(value, key) if isinstance(value, Mapping) else value
         for key, value in mapping.items()
-        if value is not None
+        if value is not None or parent in ("assays", "where")
     }
 
 
 def _with(content: Mapping[str, Any], keys: list[str], value: Any) -> dict[str, Any]:
-    """Return `content` with the value under a path of keys replaced."""
+    """Return `content` with the value under a path of keys replaced; None removes it."""
     key, *rest = keys
     if key == "where" and rest:  # Column names may hold dots.
         rest = [".".join(rest)]
@@ -124,7 +124,7 @@ def _with(content: Mapping[str, Any], keys: list[str], value: Any) -> dict[str, 
         if not isinstance(inner, Mapping | BaseModel):
             inner = {} if inner is None else {"path": inner}
         value = _with(_as_dict(inner), rest, value)
-    return {**content, key: value}
+    return {k: v for k, v in {**content, key: value}.items() if k != key or v is not None}
 
 
 def _locate(problem: Mapping[str, Any], content: Any) -> tuple[list[str], Any]:

@@ -12,7 +12,7 @@ from raypipe.data.files import Source
 from raypipe.data.genes import GeneIndex, plain_chromosome
 from raypipe.data.reference import obtain
 from raypipe.data.spec import AnnotationInput
-from raypipe.data.tables import find_column, open_table, read_columns, to_numbers
+from raypipe.data.tables import as_text, find_column, open_table, read_columns, to_numbers
 from raypipe.errors import InputError
 
 CHROMOSOME = ("chr", "chrom", "chromosome", "CpG_chrm", "chromosome_name")
@@ -44,7 +44,12 @@ _PROBES_ON_27K, _PROBES_ON_450K = 27_578, 485_577
 
 def mirna_keys(names: pd.Series) -> pd.Series:
     """Return ``mir-125b`` for hsa-miR-125b-5p, hsa-mir-125b-1, MIR125B1 and hsa.miR.125b."""
-    text = names.str.strip().str.lower().str.replace(r"[._]", "-", regex=True)
+    text = (
+        names.str.normalize("NFKC")
+        .str.strip(" .")
+        .str.lower()
+        .str.replace(r"[._]", "-", regex=True)
+    )
     parts = text.str.extract(r"^(?:[a-z]{3}-)??(?:mir-?(?=let))?(mir|let)-?(\d+[a-z]*)")
     keys = parts[0].astype(object) + "-" + parts[1].astype(object)
     return keys.where(keys.notna(), text)
@@ -71,7 +76,11 @@ def _read(source: Source, wanted: Mapping[str, Sequence[str]], required: list[st
 
 def _read_genes(source: Source) -> pd.DataFrame:
     if not isinstance(source, str) or files.extension(source) != ".gtf":
-        return _read(source, _GENES, ["symbol"])
+        genes = _read(source, _GENES, ["symbol"])
+        if "entrez" in genes:
+            ids = to_numbers(genes["entrez"], files.describe(source))
+            genes["entrez"] = as_text(pd.Series(ids)).to_pylist()
+        return genes
     names = {0: "chr", 2: "type", 3: "start", 4: "end", 8: "about"}
     with files.open_text(source) as stream:
         chunks = pd.read_csv(

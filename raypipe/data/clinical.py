@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from raypipe.data import annotated, files
 from raypipe.data.audit import Audit, listing
+from raypipe.data.layout import label_key
 from raypipe.data.matrix import SAMPLE_HEADERS
 from raypipe.data.numbers import is_missing
 from raypipe.data.samples import SampleIndex, parse_barcodes
-from raypipe.data.tables import label_key, read_table
+from raypipe.data.tables import read_table
+from raypipe.data.workbooks import Sheet
 from raypipe.errors import InputError
 
 CLS_COLUMN = "class"
@@ -36,7 +38,7 @@ class Clinical:
             elif isinstance(source, str) and files.extension(source) in annotated.EXTENSIONS:
                 self._tables.append((name, read_table(annotated.read_observations(source))))
             else:
-                self._tables.append((name, read_table(source)))
+                self._tables.append((name, read_table(source, sheet=Sheet(hint="clinical"))))
             audit.record(source, name=name)
 
     @property

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import fsspec
 import pandas as pd
@@ -18,9 +18,10 @@ from fsspec.utils import infer_compression
 
 from raypipe.errors import InputError, RaypipeError
 
-Source = str | pd.DataFrame
+Source: TypeAlias = str | pd.DataFrame
 
 MAX_ROWS = 20_000_000
+MAX_FEATURES = 5_000_000
 MAX_COLUMNS = 2_000_000
 MAX_CELLS = 2_000_000_000
 MAX_LINE = 32 * 2**20
@@ -61,11 +62,11 @@ def join(folder: str, path: str) -> str:
     return folder
 
 
-def require_size(name: str, n_rows: int, n_columns: int) -> None:
+def require_size(name: str, n_rows: int, n_columns: int, *, max_rows: int = MAX_ROWS) -> None:
     """Refuse a table past the limits."""
-    if n_rows > MAX_ROWS or n_columns > MAX_COLUMNS or n_rows * n_columns > MAX_CELLS:
+    if n_rows > max_rows or n_columns > MAX_COLUMNS or n_rows * n_columns > MAX_CELLS:
         raise InputError(
-            f"{name}: the table is past the limit of {MAX_ROWS:,} rows, {MAX_COLUMNS:,} columns "
+            f"{name}: the table is past the limit of {max_rows:,} rows, {MAX_COLUMNS:,} columns "
             f"or {MAX_CELLS:,} cells. Keep only the samples and features that you need."
         )
 
@@ -171,8 +172,7 @@ def sha256(source: Source) -> str:
     digest = hashlib.sha256()
     if isinstance(source, pd.DataFrame):
         digest.update(repr(source.columns.tolist()).encode())
-        hashable = source.astype(dict.fromkeys(source.select_dtypes(object).columns, str))
-        digest.update(pd.util.hash_pandas_object(hashable).to_numpy().tobytes())
+        digest.update(pd.util.hash_pandas_object(source, categorize=False).to_numpy().tobytes())
     else:
         with open_bytes(source) as stream:
             while block := stream.read(2**22):

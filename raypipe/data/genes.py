@@ -58,6 +58,7 @@ def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
     typed = pd.Series(distinct, dtype=object).str.strip()
     text = typed.str.upper()
     text = text.str.replace(rf"^({ENSEMBL})\.\d+(?:_\d+)?(?:_PAR_Y)?$", r"\1", regex=True)
+    text = text.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
     text = undo_dates(text).where(lambda symbols: symbols.notna(), text)
     text = text.str.replace(r"^(C[0-9XY]+)ORF(?=\d)", r"\1orf", regex=True)
     text = text.str.replace(r"^(HLA|MT|NKX\d|KRTAP\d+|H[1-4])\.", r"\1-", regex=True)  # From R.

@@ -1,8 +1,10 @@
-"""Finding the separator and the header row from the top of a table."""
+"""The layout of a table: its separator, its header row and its column names."""
 
 import csv
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,6 +24,30 @@ class Header:
 
     names: list[str]
     first_row: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table being read.
+
+    Attributes
+    ----------
+    preamble
+        The rows above the header.
+    blocks
+        Yields the rows below the header, a run at a time, as columns of text. Its argument says
+        whether a row may stop short of the last columns.
+    """
+
+    name: str
+    columns: list[str]
+    preamble: list[list[str]]
+    blocks: Callable[[bool], Iterator[list[pa.Array]]]
+
+
+def label_key(label: str) -> str:
+    """Reduce a column name to what stays the same when people retype it."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", label).casefold())
 
 
 def split_rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -87,3 +113,20 @@ def find_header(rows: Sequence[list[str]], name: str) -> Header:
     ):
         names = ["", *names]
     return Header([cell.strip() for cell in names], at + 1)
+
+
+def as_columns(rows: Iterable[list[str]], width: int, name: str, pad: bool) -> list[pa.Array]:
+    """Return rows of uneven length as columns."""
+    even = []
+    for row in rows:
+        if len(row) != width:
+            if filled(row) == 0 or (filled(row) == 1 and row[0].startswith(COMMENT)):
+                continue
+            if filled(row[width:]) or (len(row) < width and not pad):
+                raise InputError(
+                    f"{name}: the row that starts with {row[0][:40]!r} has {len(row)} cells, but "
+                    f"the header has {width}. Mend that row, and check that the file is whole."
+                )
+            row = row[:width] + [""] * (width - len(row))
+        even.append(row)
+    return [pa.array(column, pa.string()) for column in zip(*even, strict=True)]

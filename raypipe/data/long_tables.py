@@ -9,9 +9,10 @@ import pandas as pd
 from raypipe.data import files
 from raypipe.data.audit import Audit, listing
 from raypipe.data.genes import spell
+from raypipe.data.layout import Table, label_key
 from raypipe.data.matrix import Matrix
 from raypipe.data.samples import SampleIndex, parse_barcodes
-from raypipe.data.tables import Table, find_column, label_key, read_columns, to_numbers
+from raypipe.data.tables import find_column, read_columns, to_numbers
 from raypipe.errors import InputError
 
 SAMPLE = ("Tumor_Sample_Barcode", "sample", "sample_id", "patient", "patient_id")
@@ -81,7 +82,8 @@ def read_maf(table: Table, sequenced: Sequence[str] | None) -> Matrix:
 
     A sample counts as sequenced if it has any row, even a silent one, or is in `sequenced`.
     """
-    rows = _read(table, ["sample", "gene", "effect", "status"], ["sample", "gene", "effect"])
+    keys = ["sample", "gene", "effect", "status"]
+    rows = _read(table, keys, required=keys[: 2 if len(table.columns) == 2 else 3])
     samples = pd.Index(rows["sample"].unique())
     if sequenced:
         samples = samples.append(_not_among(pd.Index(sequenced).unique(), samples))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from os import PathLike, fspath
@@ -14,9 +15,10 @@ import pyarrow.compute as pc
 
 from raypipe.data import files
 from raypipe.data.files import Source
-from raypipe.data.layout import is_text_row
+from raypipe.data.layout import Table, is_text_row, label_key
 from raypipe.data.numbers import NotANumber, NumberReader, is_missing, is_number
-from raypipe.data.tables import Table, as_text, label_key, load_frame, open_table
+from raypipe.data.tables import as_text, load_frame, open_table
+from raypipe.data.workbooks import Sheet
 from raypipe.errors import InputError
 
 # Headers of columns that name or describe a row, best name first, as `label_key` spells them.
@@ -97,11 +99,11 @@ def require_unique(labels: pd.Index, what: str, name: str) -> None:
         )
 
 
-def read_matrix(source: Source, *, sheet: str | None = None, dtype: type = np.float32) -> Matrix:
+def read_matrix(source: Source, *, dtype: type = np.float32) -> Matrix:
     """Read a table of numbers in any format."""
     if (frame := load_frame(source)) is not None:
         return from_frame(frame, files.describe(source), dtype=dtype)
-    with open_table(source, sheet=sheet) as table:
+    with open_table(source, sheet=Sheet(must_be_alone=True)) as table:
         return from_table(table, dtype=dtype)
 
 
@@ -117,24 +119,30 @@ class _Roles:
 def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name: str) -> _Roles:
     """Tell names from values, given which columns hold only words and which hold nothing."""
     keys = pd.Index(columns).str.replace(r"[\W_]+", "", regex=True).str.lower()
-    # A column with no header counts as a name only if it is the first in use or holds words.
-    unnamed = (np.array(columns) == "") & ~text
-    first = int(np.argmax(~(unnamed & blank)))
-    naming = keys.isin(_NAMING) & ~blank & (text | (keys != "") | (np.arange(len(keys)) == first))
-    ranked = sorted(
-        np.flatnonzero(naming).tolist(), key=lambda i: (not text[i], _NAMING.index(keys[i]))
-    )
-    if text[first] and not naming[first] and keys[first] not in _DESCRIPTIONS:
-        ranked.insert(0, first)
-    others = np.flatnonzero(text & ~keys.isin(_DESCRIPTIONS))
-    label = ranked[0] if ranked else others[0] if len(others) and others[0] == first else None
-    if label is None:
-        last = len(columns) - 1
-        label = last if text[last] and keys[last] not in _DESCRIPTIONS else first
-    names = [int(label), *[int(i) for i in ranked[1:] if keys[i] in _SECOND_NAMES][:1]]
+    unnamed = np.array(columns) == ""
+    first, last = np.flatnonzero(~(unnamed & blank))[[0, -1]].tolist()
+    outer = np.isin(np.arange(len(keys)), [first, last])
+    describes = keys.isin(_DESCRIPTIONS)
+    # Numbers under `length` or `entrez` are no measurements if the rows are known to be features.
+    of_features = (keys.isin(FEATURE_HEADERS) & (text | outer) | describes & text).any()
+    of_features &= not (keys.isin(SAMPLE_HEADERS) & (text | outer)).any()
+    naming = keys.isin(_NAMING) & (text | outer | of_features) & ((keys != "") | text)
+    naming[first] |= unnamed[first]
 
-    known = naming | keys.isin(_DESCRIPTIONS) | (keys.isin(_NAMING) & (keys != ""))
-    known[label] = True
+    ranked = np.flatnonzero(naming & ~blank).tolist()
+    ranked.sort(key=lambda i: (not text[i], i != first and not text[i], _NAMING.index(keys[i])))
+    if text[first] and not (naming[first] or describes[first]):
+        label = first
+    elif ranked and (
+        text[ranked[0]] or of_features or ranked[0] == first or keys[ranked[0]] in SAMPLE_HEADERS
+    ):
+        label = ranked[0]
+    else:
+        label = last if text[last] and not describes[last] else first
+    names = [label, *[i for i in ranked if i != label and keys[i] in _SECOND_NAMES][:1]]
+
+    known = (naming | describes) & (text | of_features)
+    known[label], known[first] = True, known[first] | naming[first] | (label == first)
     ignored = [columns[i] for i in np.flatnonzero(text & ~known)]
     values = np.flatnonzero(~known & ~text).tolist()
     if len(ignored) >= len(values):
@@ -158,7 +166,7 @@ def _kinds_of(columns: list[pa.Array]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _labels(cells: pa.Array) -> np.ndarray:
-    return pc.utf8_trim_whitespace(cells.fill_null("NA")).to_numpy(zero_copy_only=False)
+    return pc.utf8_trim_whitespace(cells).to_numpy(zero_copy_only=False)
 
 
 def _data_blocks(table: Table, skip: int) -> Iterator[list[pa.Array]]:
@@ -167,10 +175,20 @@ def _data_blocks(table: Table, skip: int) -> Iterator[list[pa.Array]]:
     first = [column[skip:] for column in next(blocks, [])]
     if not first or not len(first[0]):
         raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
-    top = [column[0].as_py() or "" for column in first[1:200]]
+    top = [column[0].as_py() for column in first[1:200]]
     if len(first[0]) > 1 and len(top) > 2 and is_text_row(top) and 2 * len(set(top)) <= len(top):
         first = [column[1:] for column in first]
     return chain([first], blocks)
+
+
+def _read_ahead(first: list[pa.Array], rest: Iterator[list[pa.Array]]) -> Iterator[list[pa.Array]]:
+    """Yield the blocks, splitting the next into cells while the caller converts this one."""
+    block = first
+    with ThreadPoolExecutor(1) as pool:
+        while block:
+            coming = pool.submit(lambda: next(rest, []))
+            yield block
+            block = coming.result()
 
 
 def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
@@ -185,9 +203,9 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
     columns = pd.Index([table.columns[i] for i in roles.values])
     reader, buffer, names = NumberReader(), bytearray(), []
     n_rows = 0
-    for block in chain([first], blocks):
+    for block in _read_ahead(first, blocks):
         n_rows += len(block[0])
-        files.require_size(table.name, n_rows, len(columns))
+        files.require_size(table.name, n_rows, len(columns), max_rows=files.MAX_FEATURES)
         names.append([_labels(block[i]) for i in roles.names])
         values = _read_cells(
             reader, [block[i] for i in roles.values], names[-1][0], columns, table.name
@@ -267,6 +285,16 @@ def _assemble(
     columns = pd.Index(headers)[roles.values]
     second = labels[1] if len(labels) > 1 else None
     corner = headers[roles.names[0]]
+    top = labels[0][:_PROBE_ROWS]
+    # A column of numbers whose header looks like the others' holds values, not names.
+    alike = (
+        re.sub(r"\d+|(?<=TCGA).*", "", corner) == re.sub(r"\d+|(?<=TCGA).*", "", columns[0]) != ""
+    )
+    if (
+        top.str.fullmatch(r"-?\d+[.,]\d+" + (r"|\d+" if alike else "")).mean() > 0.5
+        and label_key(corner) not in _NAMING
+    ):
+        raise InputError(f"{name}: the rows have no names. Put the names in the first column.")
     return tidy(Matrix(name, labels[0], columns, values, corner, second, warnings=roles.warnings))
 
 

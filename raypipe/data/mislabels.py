@@ -4,6 +4,7 @@ Two assays of one tumour share structure. Each assay is reduced to its leading p
 components, and the names are judged by how well those of one assay predict the other's.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import combinations
 
@@ -21,48 +22,48 @@ CLEAR = 6.0
 
 def check_labels(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
     """Warn of mislabelled samples. Each profile has z-scores, with samples in its file's order."""
-    components = {name: _components(p) for name, p in profiles.items() if len(profiles) > 1}
     pairs = [
         (a, b)
-        for a, b in combinations(components, 2)
-        if components[a].index.isin(components[b].index).sum() >= MIN_SHARED
+        for a, b in combinations(profiles, 2)
+        if profiles[a].index.isin(profiles[b].index).sum() >= MIN_SHARED
     ]
     if not pairs:
         audit.note("Checks", "Shifts and swaps were not checked: that takes two sizeable assays.")
         return
     before = len(audit.warnings)
-    agreement = {pair: _agreement(*(components[name] for name in pair)) for pair in pairs}
-    agreeing = [pair for pair in pairs if agreement[pair] > CLEAR]
-
-    shifts = {}
-    for a, b in pairs:
-        for own, other in ((a, b), (b, a)):
-            if shift := _best_shift(components[own], components[other], agreement[a, b]):
-                shifts[own, other] = shift
-    sound = [pair for pair in agreeing if pair not in shifts and pair[::-1] not in shifts]
+    components = {name: _components(profile) for name, profile in profiles.items()}
+    agreement = {(a, b): _agreement(components[a], components[b]) for a, b in pairs}
+    shifts = {
+        (own, other): shift
+        for pair in pairs
+        for own, other in (pair, pair[::-1])
+        if (shift := _best_shift(components[own], components[other], agreement[pair]))
+    }
+    sound = [p for p in pairs if agreement[p] > CLEAR and not {p, p[::-1]} & shifts.keys()]
     vouched = {name for pair in sound for name in pair}
-    suspects = sorted({own for own, _ in shifts} - vouched)
-    if len(suspects) > 1:  # The one at odds with the most others is the likely culprit.
-        votes = {name: sum(own == name for own, _ in shifts) for name in suspects}
-        suspects = [name for name in suspects if votes[name] == max(votes.values())]
+
+    # The assay at odds with the most others is the likely culprit.
+    votes = Counter(own for own, _ in shifts)
+    ranks = {name: (name not in vouched, count) for name, count in votes.items()}
+    suspects = sorted(name for name in ranks if ranks[name] == max(ranks.values()))
     if suspects:
         places = next(abs(shift) for (own, _), shift in shifts.items() if own == suspects[0])
         audit.warnings.append(
             f"The sample names of {' or '.join(suspects)} look shifted by {places} place(s): moved "
             "along, they agree far better with the rest of the cohort. Check the file's header."
         )
-    for name in components:
-        compared = sum(name in pair for pair in pairs) > 1
-        if vouched and compared and name not in vouched and name not in suspects:
+    for name in sorted(components.keys() - {*suspects}):
+        own = [agreement[pair] for pair in pairs if name in pair]
+        if vouched and len(own) > 1 and max(own) < CLEAR / 3:
             audit.warnings.append(
-                f"The samples of {name} show no clear likeness to those of the same names in the "
-                "other assays. Either the names are mixed up or the assay holds other information."
+                f"The samples of {name} show no likeness to those of the same names in the other "
+                "assays. Either the names are mixed up or the assay holds other information."
             )
     _check_swaps(components, sound, audit)
     if len(audit.warnings) == before:
         audit.note(
             "Checks",
-            f"No shifts or swaps among {listing(sorted(vouched))}."
+            f"No shifts or swaps were found among {listing(sorted(vouched))}."
             if vouched
             else "The assays share too little structure to show shifts or swaps.",
         )
@@ -101,15 +102,19 @@ def _agreement(a: pd.DataFrame, b: pd.DataFrame) -> float:
 
 
 def _best_shift(own: pd.DataFrame, other: pd.DataFrame, as_named: float) -> int:
-    """Return by how many places the names of `own` should move, or 0."""
-    moved = {
-        shift: _agreement(own.set_axis(np.roll(own.index, shift)), other)
-        for shift in range(-MAX_SHIFT, MAX_SHIFT + 1)
-        if shift
-    }
-    best = max(moved, key=moved.__getitem__)
+    """Return by how many places the names of `own` should move, all or from some point; or 0."""
+    n = len(own)
+    trials = [(shift, slice(n)) for shift in range(-MAX_SHIFT, MAX_SHIFT + 1) if shift]
+    for cut in (n // 4, n // 2, 3 * n // 4):
+        trials += [(shift, part) for shift in (-1, 1) for part in (slice(cut), slice(cut, n))]
+    moved = []
+    for shift, part in trials:
+        names = own.index.to_numpy(copy=True)
+        names[part] = np.roll(names[part], shift)
+        moved.append(_agreement(own.set_axis(names), other))
     # Files sorted by centre or class agree somewhat at any small shift, but best at none.
-    return best if moved[best] > CLEAR and moved[best] > as_named + CLEAR / 2 else 0
+    best = int(np.argmax(moved))
+    return trials[best][0] if moved[best] > max(CLEAR, as_named + CLEAR / 2) else 0
 
 
 def _mismatch(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -37,6 +37,13 @@ def _trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(cells.fill_null(""))
 
 
+def _cast(cells: pa.Array) -> np.ndarray | None:
+    try:
+        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+
+
 def is_missing(cells: pa.Array) -> np.ndarray:
     """Tell which cells say that the value is unknown."""
     return _matches(_trim(cells), MISSING)
@@ -53,18 +60,22 @@ class NumberReader:
 
     def __init__(self) -> None:
         self._point: str | None = None
+        self._has_gaps = False
 
     def read(self, cells: pa.Array) -> np.ndarray:
         """Return float64 values, NaN where missing, or raise `NotANumber`."""
         if self._point is None:
             self._point = _decimal_mark(_trim(cells[:_PROBE]))
-        try:
+        if self._point == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
             plain = pc.replace_substring(cells, ",", ".") if self._point == "," else cells
-            values = pc.cast(plain, pa.float64()).to_numpy(zero_copy_only=False)
-            if self._point == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
+            # A failed cast is slow, so the start of a block is tried first.
+            self._has_gaps = self._has_gaps or _cast(plain[:_PROBE]) is None
+            if not self._has_gaps and (values := _cast(plain)) is not None:
                 return values
-        except pa.ArrowInvalid:
-            pass
+            self._has_gaps = True
+            gaps = pc.is_in(plain, value_set=pa.array(["", "NA"]))
+            if (values := _cast(pc.if_else(gaps, None, plain))) is not None:
+                return values
         return self._read_untidy(_trim(cells))
 
     def _read_untidy(self, cells: pa.Array) -> np.ndarray:

@@ -6,9 +6,9 @@ import pandas as pd
 
 from raypipe.data.audit import listing
 from raypipe.data.genes import ENSEMBL, spell
+from raypipe.data.layout import label_key
 from raypipe.data.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix
 from raypipe.data.samples import loose_keys, parse_barcodes
-from raypipe.data.tables import label_key
 from raypipe.errors import InputError
 
 _FEATURE = (

@@ -7,9 +7,11 @@ import pyarrow as pa
 from raypipe.data.audit import Audit, listing
 from raypipe.data.clinical import CLS_COLUMN, Clinical
 from raypipe.data.cohort import Outcomes
+from raypipe.data.layout import label_key
+from raypipe.data.matrix import SAMPLE_HEADERS
 from raypipe.data.numbers import NotANumber, NumberReader, is_missing, is_number
 from raypipe.data.spec import EndpointInput, Inputs
-from raypipe.data.tables import find_column, label_key, to_numbers
+from raypipe.data.tables import find_column, to_numbers
 from raypipe.errors import InputError
 
 _EVENT = (
@@ -105,15 +107,19 @@ def build_outcomes(
                 setting == "covariates" and is_number(cells).mean() > 0.8 and not _is_stage(column)
             ):
                 to_numbers(column, clinical.name)  # One stray word must not make age a category.
-    typed = {spelling.get(header, header): interpret(column) for header, column in table.items()}
+    typed = {
+        spelling.get(header, header): interpret(column)
+        for header, column in table.items()
+        if header in spelling or label_key(str(header)) not in SAMPLE_HEADERS
+    }
     endpoints = {}
     for name, endpoint in inputs.endpoints.items():
         frame = _read_endpoint(name, endpoint, clinical, table, audit)
-        if frame["time"].notna().any():
+        if frame["event"].sum() > 0:
             endpoints[name] = frame
         else:
             audit.warnings.append(
-                f"The endpoint {name} is left out: no patient has a time and an event."
+                f"The endpoint {name} is left out: no patient has an event with a time."
             )
     return Outcomes(
         clinical=pd.DataFrame(typed, table.index).sort_index(axis=1),

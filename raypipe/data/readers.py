@@ -7,9 +7,11 @@ import pandas as pd
 from raypipe.data import annotated, files, long_tables, segments
 from raypipe.data.annotation import Annotation
 from raypipe.data.audit import Audit
+from raypipe.data.layout import Table
 from raypipe.data.matrix import Matrix, from_frame, from_table
 from raypipe.data.spec import AssayInput
-from raypipe.data.tables import Table, find_column, frame_table, load_frame, open_table
+from raypipe.data.tables import find_column, frame_table, load_frame, open_table
+from raypipe.data.workbooks import Sheet
 from raypipe.errors import InputError
 
 
@@ -55,7 +57,7 @@ def read_assay(
         source = files.describe(spec.path, unnamed=f"the data frame of {name}")
         matrix = by_columns(frame_table(frame, source)) or from_frame(frame, source)
     else:
-        with open_table(spec.path, sheet=spec.sheet) as table:
+        with open_table(spec.path, sheet=Sheet(spec.sheet, name, must_be_alone=True)) as table:
             matrix = by_columns(table) or from_table(table)
     audit.record(spec.path, name=matrix.name)
     if spec.orientation != "auto":

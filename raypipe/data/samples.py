@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 BARCODE = (
-    r"(?i)^(?P<patient>TCGA[-._][A-Z0-9]{2}[-._][A-Z0-9]{4}|TARGET[-._]\d\d[-._][A-Z0-9]{6})"
-    r"(?:[-._](?P<tissue>\d\d)(?:[A-Z]?(?:[-._].*)?))?$"
+    r"(?i)^(?P<patient>TCGA[-._ ][A-Z0-9]{2}[-._ ][A-Z0-9]{4}|TARGET[-._ ]\d\d[-._ ][A-Z0-9]{6})"
+    r"(?:[-._ ](?P<tissue>\d\d)[A-Z]?(?:[-._ ].*)?)?$"
 )
 _PRIMARY_TISSUES = (1, 3, 9)
 
@@ -23,7 +24,7 @@ def parse_barcodes(names: Iterable[str]) -> pd.DataFrame:
     parts = typed.str.extract(BARCODE)
     tissue = parts["tissue"].astype(float).fillna(1)
     patient = parts["patient"].astype(object).fillna("").astype(str)
-    patient = patient.str.upper().str.replace("[._]", "-", regex=True)
+    patient = patient.str.upper().str.replace("[._ ]", "-", regex=True)
     return pd.DataFrame(
         {
             "typed": typed,
@@ -39,7 +40,7 @@ def loose_keys(names: Iterable[str]) -> pd.Index:
     """Reduce names to what survives R's `make.names`, a spreadsheet and a change of case."""
     keys = pd.Index(parse_barcodes(names)["sample"]).str.normalize("NFKC").str.casefold()
     keys = keys.str.replace(r"[-._\s]", "-", regex=True).str.replace(r"^x(?=\d)", "", regex=True)
-    return keys.str.replace(r"^0+(?=\d+$)", "", regex=True)
+    return keys.str.replace(r"^0*(\d+)(?:-0)?$", r"\1", regex=True)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class SampleIndex:
 
     names: pd.Index
 
+    @cached_property
+    def _by_key(self) -> pd.Series:
+        keys = loose_keys(self.names)
+        return pd.Series(np.arange(len(keys)), keys)[~keys.duplicated(keep=False)]
+
     def locate(self, typed: Iterable[str]) -> np.ndarray:
         """Return the position of each name of one file, or -1.
 
@@ -55,9 +61,8 @@ class SampleIndex:
         """
         given = pd.Index(parse_barcodes(typed)["sample"])
         positions = self.names.get_indexer(given)
-        own, keys = loose_keys(self.names), loose_keys(given)
-        lookup = pd.Series(np.arange(len(own)), own)[~own.duplicated(keep=False)]
-        loose = lookup.reindex(keys, fill_value=-1).to_numpy()
+        keys = loose_keys(given)
+        loose = self._by_key.reindex(keys, fill_value=-1).to_numpy()
         alone = pd.Series(given).groupby(keys.to_numpy()).transform("nunique").to_numpy() == 1
         return np.where(positions >= 0, positions, np.where(alone, loose, -1))
 

@@ -6,9 +6,10 @@ import pandas as pd
 from raypipe.data import files
 from raypipe.data.annotation import CHROMOSOME, Annotation
 from raypipe.data.genes import plain_chromosome
+from raypipe.data.layout import Table
 from raypipe.data.long_tables import SAMPLE
 from raypipe.data.matrix import Matrix
-from raypipe.data.tables import Table, find_column, read_columns, to_numbers
+from raypipe.data.tables import find_column, read_columns, to_numbers
 from raypipe.errors import InputError
 
 BIN = 1_000_000

@@ -37,7 +37,10 @@ class Recipe:
     quantiles: list[float] = field(default_factory=list)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        """Return raw values, shape ``(n_samples, n_features)``, transformed."""
+        """Return raw values, shape ``(n_samples, n_features)``, transformed.
+
+        Depths and ranks count over all the features given, so select features afterwards.
+        """
         result = np.array(values, np.float32)
         self.apply_in_place(result)
         return result

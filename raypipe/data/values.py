@@ -83,7 +83,9 @@ def first_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Return for each feature the first one `among` the chosen with the very same values."""
     first = np.arange(values.shape[1])
     # A checksum leaves few features to compare in full.
-    checksum = values.view(np.uint32).sum(axis=0, dtype=np.uint64)
+    checksum = np.zeros(values.shape[1], np.uint64)
+    for block in np.array_split(values.view(np.uint32), min(8, len(values))):
+        checksum = checksum * np.uint64(1_000_003) + block.sum(axis=0, dtype=np.uint64)
     chosen = np.flatnonzero(among)
     suspects = chosen[pd.Index(checksum[chosen]).duplicated(keep=False)]
     columns = np.ascontiguousarray(values[:, suspects].T)
