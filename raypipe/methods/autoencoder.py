@@ -66,7 +66,7 @@ class Loss(NamedTuple):
 
 
 class _Activation(NamedTuple):
-    """A normalised tanh layer's output, ``(n_models, n_units, n)``, and what its gradient needs."""
+    """A normalised tanh layer's output, ``(n, n_models, n_units)``, and what its gradient needs."""
 
     output: Tensor
     source: Tensor
@@ -80,7 +80,7 @@ def parameter_shapes(features: Sequence[int], units: Sequence[int]) -> dict[str,
     shapes: dict[str, tuple[int, ...]] = {}
     for layer in ("encode", "decode"):
         shapes |= {f"{layer}{j}": size for j, size in enumerate(zip(units, features, strict=True))}
-    shapes |= {"merge": (1, sum(units)), "spread": (sum(units), 1)}
+    shapes |= {"merge": (sum(units),), "spread": (sum(units),)}
     shapes |= {f"offset{j}": (1, n) for j, n in enumerate(features)}
     for norm, n in zip(NORMS, (sum(units), 1, sum(units)), strict=True):
         shapes |= {f"{norm}_gain": (n,), f"{norm}_shift": (n,)}
@@ -113,7 +113,8 @@ class AutoencoderStack:
             name: block.unflatten(1, shape)
             for (name, shape), block in zip(shapes.items(), blocks, strict=True)
         }
-        self._n_weights = sum(block.shape[1] for block in blocks[: 2 * len(features) + 2])
+        self._weights = parameters[:, : sum(b.shape[1] for b in blocks[: 2 * len(features) + 2])]
+        self._signs = parameters.new_empty(self._weights.shape)
         self.encoders, self.decoders, self.offsets = (
             [self[f"{layer}{j}"] for j in range(len(features))]
             for layer in ("encode", "decode", "offset")
@@ -142,11 +143,11 @@ class AutoencoderStack:
         statistics = {name: pair.index_select(1, models) for name, pair in self.statistics.items()}
         return AutoencoderStack(self.features, self.units, self.parameters[models], statistics)
 
-    def put(self, models: Tensor, source: "AutoencoderStack") -> None:
-        """Overwrite some of the models with those of `source`."""
-        self.parameters[models] = source.parameters
+    def put(self, models: Tensor, source: "AutoencoderStack", rows: Tensor) -> None:
+        """Overwrite some of the models with the `rows` of `source`."""
+        self.parameters.index_copy_(0, models, source.parameters.index_select(0, rows))
         for name, pair in self.statistics.items():
-            pair[:, models] = source.statistics[name]
+            pair.index_copy_(1, models, source.statistics[name].index_select(1, rows))
 
     def forward(self, inputs: Sequence[Tensor], momentum: float | None = None) -> list[_Activation]:
         """Return the layers of `NORMS`.
@@ -154,16 +155,19 @@ class AutoencoderStack:
         With a `momentum`, normalise by the batch and move the running statistics that far towards
         it. Without, normalise by the running statistics.
         """
-        encoded = [torch.bmm(w, x.mT) for w, x in zip(self.encoders, inputs, strict=True)]
-        hidden = self._activate("hidden", torch.cat(encoded, dim=1), momentum)
-        score = self._activate("score", torch.bmm(self["merge"], hidden.output), momentum)
-        return [hidden, score, self._activate("mirror", self["spread"] * score.output, momentum)]
+        hidden = self._activate("hidden", _project(self.encoders, inputs), momentum)
+        score = self._activate("score", (hidden.output * self["merge"]).sum(2, True), momentum)
+        return [hidden, score, self._activate("mirror", score.output * self["spread"], momentum)]
+
+    def by_assay(self, units: Tensor) -> tuple[Tensor, ...]:
+        """Return each assay's part of a hidden layer, shape ``(n_models, n, n_units)``."""
+        return units.transpose(0, 1).split_with_sizes(self.units, dim=2)
 
     def residuals(self, mirror: Tensor, target: Batch) -> list[Tensor]:
         """Return each assay's reconstruction less its values, and 0 in the gaps."""
         residuals = []
-        for j, part in enumerate(mirror.split(self.units, dim=1)):
-            residual = (self.offsets[j] - target.values[j]).baddbmm_(part.mT, self.decoders[j])
+        for j, part in enumerate(self.by_assay(mirror)):
+            residual = (self.offsets[j] - target.values[j]).baddbmm_(part, self.decoders[j])
             observed = target.observed[j]
             residuals.append(residual if observed is None else residual.mul_(observed))
         return residuals
@@ -174,9 +178,15 @@ class AutoencoderStack:
         return torch.stack([residual.square_().sum((1, 2)) for residual in residuals], dim=1)
 
     def gradient(
-        self, inputs: Sequence[Tensor], target: Batch, loss: Loss, *, squared_groups: bool = False
-    ) -> Tensor:
-        """Return the gradient of the loss on one training batch, shaped as `parameters`.
+        self,
+        inputs: Sequence[Tensor],
+        target: Batch,
+        loss: Loss,
+        out: Tensor,
+        *,
+        squared_groups: bool = False,
+    ) -> None:
+        """Write the gradient of the loss on one training batch to `out`, shaped as `parameters`.
 
         `squared_groups` squares each assay's norm, as equation 5 of the paper prints it.
         """
@@ -184,25 +194,24 @@ class AutoencoderStack:
         weights = (loss.assay_weights / inputs[0].shape[1]).T[:, :, None, None]
         errors = self.residuals(mirror.output, target)
         torch._foreach_mul_(errors, list(weights))
-        parts = mirror.output.split(self.units, dim=1)
-        decode = [torch.bmm(part, error) for part, error in zip(parts, errors, strict=True)]
-        back = [torch.bmm(w, error.mT) for w, error in zip(self.decoders, errors, strict=True)]
+        parts = self.by_assay(mirror.output)
+        decode = [torch.bmm(part.mT, error) for part, error in zip(parts, errors, strict=True)]
 
-        upstream, *mirror_norm = _backward(mirror, torch.cat(back, dim=1))
-        spread = torch.bmm(score.output, upstream.mT)
-        upstream, *score_norm = _backward(score, torch.bmm(self["spread"].mT, upstream))
-        merge = torch.bmm(upstream, hidden.output.mT)
-        upstream, *hidden_norm = _backward(hidden, self["merge"].mT * upstream)
+        upstream, *mirror_norm = _backward(mirror, _project(self.decoders, errors))
+        spread = (upstream * score.output).sum(0)
+        upstream, *score_norm = _backward(score, (upstream * self["spread"]).sum(2, True))
+        merge = (upstream * hidden.output).sum(0)
+        upstream, *hidden_norm = _backward(hidden, upstream * self["merge"])
 
         encode = []
-        for j, part in enumerate(upstream.split(self.units, dim=1)):
+        for j, part in enumerate(self.by_assay(upstream)):
             matrix, strength = self.encoders[j], loss.group[:, j, None, None]
             if squared_groups:
                 pull = 2 * strength
             else:
                 norm = torch.linalg.vector_norm(matrix, dim=(1, 2), keepdim=True)
                 pull = strength / norm.clamp_min_(1e-12)
-            encode.append(torch.bmm(part, inputs[j]).addcmul_(matrix, pull))
+            encode.append(torch.bmm(part.mT, inputs[j]).addcmul_(matrix, pull))
 
         offsets = [error.sum(dim=1) for error in errors]
         blocks = [
@@ -215,21 +224,26 @@ class AutoencoderStack:
             *score_norm,
             *mirror_norm,
         ]
-        gradient = torch.cat([block.view(len(self.parameters), -1) for block in blocks], dim=1)
-        penalised = slice(self._n_weights)
-        gradient[:, penalised].addcmul_(self.parameters[:, penalised].sign(), loss.lasso)
-        return gradient
+        torch.cat([block.view(out.shape[0], -1) for block in blocks], dim=1, out=out)
+        signs = torch.sign(self._weights, out=self._signs)
+        out[:, : signs.shape[1]].addcmul_(signs, loss.lasso)
 
     def _activate(self, norm: str, source: Tensor, momentum: float | None) -> _Activation:
         # tanh x = 2 sigmoid(2x) − 1, and torch's sigmoid is ten times as fast as its tanh on a CPU.
         gain, shift = ((2 * self[f"{norm}_{part}"]).view(-1) for part in ("gain", "shift"))
-        rows = source.view(1, -1, source.shape[2])
+        rows = source.flatten(1)
         mean, variance = self.statistics[norm].view(2, -1)
         output, mean, inverse_sd = torch.native_batch_norm(
             rows, gain, shift, mean, variance, momentum is not None, momentum or 0.0, EPSILON
         )
         output = output.sigmoid_().mul_(2).sub_(1).view_as(source)
         return _Activation(output, rows, gain / 2, mean, inverse_sd)
+
+
+def _project(weights: Sequence[Tensor], features: Sequence[Tensor]) -> Tensor:
+    """Return every assay's features times its weights, laid out as a hidden layer."""
+    products = [torch.bmm(w, x.mT) for w, x in zip(weights, features, strict=True)]
+    return torch.cat(products, dim=1).permute(2, 0, 1).contiguous()
 
 
 def _backward(layer: _Activation, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """What one autoencoder fit is, and how many of them are cut into stacks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -90,28 +91,22 @@ class Training:
 
 
 # The time of one training step, in that of a weight's multiply-add. Measured on a CPU.
-_STACK_COST, _UPDATE_COST, _FEATURE_COST, _UNIT_COST = 4e6, 20, 4, 50
+_STACK_COST, _UPDATE_COST, _FEATURE_COST, _UNIT_COST = 2e6, 10, 4, 20
 
 
 def plan_stacks(jobs: Sequence[Job], memory_bytes: int) -> list[list[int]]:
     """Group the positions of `jobs` into stacks that fit in memory and waste little on padding."""
-    alike = defaultdict(list)
+    alike: dict[tuple[int, int, int], list[int]] = defaultdict(list)
     for position, job in enumerate(jobs):
         alike[job.batch_size, len(job.train), len(job.monitor)].append(position)
     shapes = np.array([[list(map(len, job.features)), job.settings.units] for job in jobs], float)
     stacks = []
     for (batch_size, *rows), positions in alike.items():
-        pending = [np.array(positions)]
-        while pending:
-            group = pending.pop()
-            gain, halves = _best_split(shapes[group], batch_size)
-            size = len(group) * bytes_per_model(*shapes[group].max(axis=0), n_rows=sum(rows))
-            if gain > _STACK_COST:
-                pending += [group[half] for half in halves]
-            elif size > memory_bytes and len(group) > 1:
-                pending += np.array_split(group[np.concatenate(halves)], 2)
-            else:
-                stacks.append(sorted(group.tolist()))
+        for group in _merge_by_shape(shapes[positions], batch_size):
+            members = np.array(positions)[group]
+            size = bytes_per_model(*shapes[members].max(axis=0), n_rows=sum(rows))
+            n_stacks = math.ceil(len(members) / max(1, memory_bytes // size))
+            stacks += [part.tolist() for part in np.array_split(members, n_stacks)]
     return stacks
 
 
@@ -120,19 +115,30 @@ def bytes_per_model(features: np.ndarray, units: np.ndarray, *, n_rows: int) -> 
     return 4 * float(20 * features @ units + n_rows * (4 * features.sum() + 8 * units.sum()))
 
 
-def _best_split(shapes: np.ndarray, batch_size: int) -> tuple[float, list[np.ndarray]]:
-    """Return the most time that cutting along one dimension saves, and the two parts."""
+def _merge_by_shape(shapes: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """Join groups, the cheapest pair first, while the padding costs less than a stack does."""
 
-    def costs(ordered: np.ndarray) -> np.ndarray:
-        features, units = np.maximum.accumulate(ordered).transpose(1, 0, 2)
+    def step_cost(shape: np.ndarray) -> np.ndarray:
+        features, units = shape[..., 0, :], shape[..., 1, :]
         per_sample = _FEATURE_COST * features + _UNIT_COST * units
-        each = features * units * (batch_size + _UPDATE_COST) + batch_size * per_sample
-        return np.append(0, each.sum(axis=1) * np.arange(1, len(ordered) + 1))
+        return (features * units * (batch_size + _UPDATE_COST) + batch_size * per_sample).sum(-1)
 
-    best: tuple[float, list[np.ndarray]] = (-1.0, [])
-    for order in np.argsort(shapes.reshape(len(shapes), -1), axis=0, kind="stable").T:
-        total = costs(shapes[order]) + costs(shapes[order[::-1]])[::-1]
-        cut = int(total.argmin())
-        if total[0] - total[cut] > best[0]:
-            best = (total[0] - total[cut], np.split(order, [cut]))
-    return best
+    def padding_costs(i: int) -> np.ndarray:
+        joined = step_cost(np.maximum(padded, padded[i])) * (counts + counts[i])
+        apart = step_cost(padded) * counts
+        costs = np.where(counts > 0, joined - apart - apart[i], np.inf)
+        costs[i] = np.inf
+        return costs
+
+    # Rounding sizes up by as much as a fifth leaves few distinct shapes, however many jobs.
+    rounded = np.ceil(np.log1p(shapes) / np.log(1.2))
+    _, group, counts = np.unique(rounded, axis=0, return_inverse=True, return_counts=True)
+    padded = np.array([shapes[group == i].max(axis=0) for i in range(len(counts))])
+    costs = np.array([padding_costs(i) for i in range(len(counts))])
+    while costs[pair := np.unravel_index(costs.argmin(), costs.shape)] < _STACK_COST:
+        i, j = map(int, pair)
+        padded[i], group[group == j] = np.maximum(padded[i], padded[j]), i
+        counts[i], counts[j] = counts[i] + counts[j], 0
+        costs[i] = costs[:, i] = padding_costs(i)
+        costs[j] = costs[:, j] = np.inf
+    return [np.flatnonzero(group == i) for i in np.flatnonzero(counts)]

@@ -89,8 +89,8 @@ def _random(jobs: Sequence[Job], features: list[int]) -> AutoencoderStack:
                 h, (encode, decode) = job.settings.units[j], layers[j]
                 encode[model, :h, :p] = uniform(-1, 1, (h, p)) / p**0.5
                 decode[model, :h, :p] = uniform(-1, 1, (h, p)) / h**0.5
-                merge[model, 0, place] = uniform(-1, 1, h) / sum(job.settings.units) ** 0.5
-                spread[model, place, 0] = uniform(-1, 1, h)
+                merge[model, place] = uniform(-1, 1, h) / sum(job.settings.units) ** 0.5
+                spread[model, place] = uniform(-1, 1, h)
     for norm in NORMS:
         stack[f"{norm}_gain"].fill_(1)
     return stack
@@ -105,12 +105,12 @@ def _aim_encoder(stack: AutoencoderStack, train: Batch, loss: Loss) -> None:
     for _ in range(_POWER_ITERATIONS):
         axis = torch.nn.functional.normalize(torch.bmm(torch.bmm(axis, joint.mT), joint), dim=2)
 
-    real = stack["spread"][:, :, 0] != 0
+    real = stack["spread"] != 0
     # Units that differ a little, in direction and in where they bend, can learn different things.
-    bends = stack["spread"][:, :, 0] / 2
+    bends = stack["spread"] / 2
     stack["hidden_shift"].copy_(bends / 2)
     stack["mirror_shift"].copy_(bends)
-    stack["spread"].copy_(real[:, :, None])
+    stack["spread"].copy_(real)
     for norm, gain in zip(NORMS, (0.3, 0.3, 0.4), strict=True):
         stack[f"{norm}_gain"].fill_(gain)
     for j, place in enumerate(stack.unit_slices(stack.units)):
@@ -118,16 +118,16 @@ def _aim_encoder(stack: AutoencoderStack, train: Batch, loss: Loss) -> None:
         direction = torch.nn.functional.normalize(part, dim=2)
         stack.encoders[j].mul_(0.1).add_(here[:, :, None] * direction)
         size = (torch.bmm(part, train.values[j].mT) * roots[j]).square().mean(dim=2).sqrt()
-        stack["merge"][:, 0, place] = here * size / here.sum(dim=1, keepdim=True).clamp_min(1)
-    stack["merge"].copy_(torch.nn.functional.normalize(stack["merge"], dim=2))
+        stack["merge"][:, place] = here * size / here.sum(dim=1, keepdim=True).clamp_min(1)
+    stack["merge"].copy_(torch.nn.functional.normalize(stack["merge"], dim=1))
 
 
 def _regress_decoder(stack: AutoencoderStack, mirror: Tensor, train: Batch) -> None:
     """Fit each feature as a line in the mean of its assay's mirror units."""
-    real = stack["spread"].split(stack.units, dim=1)
-    for j, part in enumerate(mirror.split(stack.units, dim=1)):
+    real = stack["spread"][:, :, None].split(stack.units, dim=1)
+    for j, part in enumerate(stack.by_assay(mirror)):
         share = real[j] / real[j].sum(dim=1, keepdim=True).clamp_min(1)
-        signal = torch.bmm(share.mT, part)
+        signal = torch.bmm(share.mT, part.mT)
         mean = signal.mean(dim=2, keepdim=True)
         signal -= mean
         observed = train.observed[j]

@@ -14,7 +14,7 @@ from raypipe.methods.optimisers import StackedOptimiser
 from raypipe.methods.pathway_encoder import PathwayEncoder
 from raypipe.methods.seeds import generator
 
-_RETIRE_SHARE = 0.2
+_RETIRE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trained:
     def encoders(self, jobs: Sequence[Job]) -> list[PathwayEncoder]:
         """Return each job's encoder without its padding, not yet calibrated."""
         (gain, bias), (score_gain, centre) = map(self._affine, ("hidden", "score"))
-        merge = self.stack["merge"][:, 0].cpu().numpy() * score_gain
+        merge = self.stack["merge"].cpu().numpy() * score_gain
         padded = [matrix.cpu().numpy() for matrix in self.stack.encoders]
         encoders = []
         for m, job in enumerate(jobs):
@@ -141,7 +141,7 @@ def train(
         if (better := error < errors[models]).any():
             errors[models[better]], epochs[models[better]] = error[better], epoch
             source, target = (torch.tensor(a[better], device=device) for a in (rows, models))
-            best.put(target, active.stack.take(source))
+            best.put(target, active.stack, source)
         gained = error < bar[models] - training.min_gain
         bar[models[gained]], last_gain[models[gained]] = error[gained], epoch
 
@@ -169,7 +169,7 @@ def _begin(
 
 
 def _epoch(active: _Active, training: Training, epoch: int, batch_size: int) -> None:
-    stack, device = active.stack, active.keep.device
+    stack, optimiser, device = active.stack, active.optimiser, active.keep.device
     n_train = active.train.values[0].shape[1]
     for rows, noise in batches(training, epoch, n_train, batch_size, stack.features):
         target = active.train.take(1, rows.to(device))
@@ -179,7 +179,7 @@ def _epoch(active: _Active, training: Training, epoch: int, batch_size: int) -> 
             .div_(active.keep)
             for draws, x in zip(noise, target.values, strict=True)
         ]
-        gradient = stack.gradient(
-            inputs, target, active.loss, squared_groups=training.squared_groups
+        stack.gradient(
+            inputs, target, active.loss, optimiser.gradient, squared_groups=training.squared_groups
         )
-        active.optimiser.step(stack.parameters, gradient)
+        optimiser.step(stack.parameters)
