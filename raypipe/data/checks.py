@@ -16,7 +16,8 @@ MIN_SAMPLES = 10
 MIN_FEATURES = 20
 MAX_FEATURES = 2_000
 DUPLICATE_CORRELATION = 0.9
-OUTLIER_RATIO = 2.5
+OUTLIER_DEVIATIONS = 10
+OUTLIER_RATIOS = (1.5, 2.5)
 _BLOCK = 1_000
 
 
@@ -88,7 +89,10 @@ def _check_neighbours(name: str, profile: pd.DataFrame, audit: Audit) -> None:
             f"In {name}, {len(pairs)} pair(s) of samples look like duplicates: {listing(names)}. "
             "Leave one of each out with `samples.exclude`."
         )
-    far = distances[:, 4] > OUTLIER_RATIO * np.median(distances[:, 4])
+    # With many features distances vary little, so a smaller ratio is as telling.
+    isolation = distances[:, 4] / max(np.median(distances[:, 4]), 1e-12)
+    deviation = 1.48 * np.median(abs(isolation - 1))
+    far = isolation > np.clip(1 + OUTLIER_DEVIATIONS * deviation, *OUTLIER_RATIOS)
     if far.any():
         audit.warnings.append(
             f"In {name}, {far.sum()} sample(s) are outliers, far from all others: "

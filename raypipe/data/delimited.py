@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import IO
 
@@ -16,6 +16,7 @@ from raypipe.data.layout import (
     as_columns,
     find_header,
     find_separator,
+    open_quote,
     split_rows,
 )
 from raypipe.errors import InputError
@@ -76,9 +77,9 @@ def open_delimited(stream: IO[str], name: str) -> Table:
             pass  # Rows of uneven length are mended, or named, one by one.
         try:
             rows = split_rows(io.StringIO(text), separator)
-            return as_columns(_closed(rows, name), width, name, pad)
+            return as_columns(rows, width, name, pad)
         except csv.Error:
-            raise _open_quote(name) from None
+            raise open_quote(name) from None
 
     def blocks(pad: bool) -> Iterator[list[pa.Array]]:
         size = min(max(_BLOCK, 2_000 * width), 16 * _BLOCK)
@@ -89,16 +90,3 @@ def open_delimited(stream: IO[str], name: str) -> Table:
             text = _whole_rows(stream, size, name)
 
     return Table(name, header.names, preamble, blocks)
-
-
-def _open_quote(name: str) -> InputError:
-    return InputError(f"{name}: a quotation mark is opened and never closed. Close or remove it.")
-
-
-def _closed(rows: Iterable[list[str]], name: str) -> Iterator[list[str]]:
-    """Pass rows on, unless an open quote has swallowed the rest of the text."""
-    row: list[str] = []
-    for row in rows:
-        yield row
-    if row and row[-1].count("\n") > 1 and row[-1].endswith("\n"):
-        raise _open_quote(name)

@@ -115,10 +115,17 @@ def find_header(rows: Sequence[list[str]], name: str) -> Header:
     return Header([cell.strip() for cell in names], at + 1)
 
 
+def open_quote(name: str) -> InputError:
+    """Return the error for a quote that swallows the rows after it."""
+    return InputError(f"{name}: a quotation mark is opened and never closed. Close or remove it.")
+
+
 def as_columns(rows: Iterable[list[str]], width: int, name: str, pad: bool) -> list[pa.Array]:
     """Return rows of uneven length as columns."""
     even = []
     for row in rows:
+        if row and row[-1].endswith("\n") and row[-1].count("\n") > 1:
+            raise open_quote(name)
         if len(row) != width:
             if filled(row) == 0 or (filled(row) == 1 and row[0].startswith(COMMENT)):
                 continue

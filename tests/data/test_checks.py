@@ -1,0 +1,86 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from raypipe.data.audit import Audit
+from raypipe.data.mislabels import _agreement
+
+
+@pytest.fixture
+def warnings_with(simulation, ingest):
+    def read(clinical=simulation.clinical, **assays):
+        study = simulation.study() | {"clinical": clinical}
+        return ingest(**study | {"assays": simulation.assays | assays}).audit.warnings
+
+    return read
+
+
+def test_a_sound_cohort_draws_no_warning(warnings_with):
+    assert warnings_with() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "start"), [("methylation", 1, 0), ("mirna", -2, 0), ("mirna", 1, 40)]
+)
+def test_shifted_names_are_blamed_on_their_assay(simulation, warnings_with, name, shift, start):
+    frame = simulation.assays[name]
+    names = [*frame.columns[:start], *np.roll(frame.columns[start:], shift)]
+
+    (warning,) = warnings_with(**{name: frame.set_axis(names, axis=1)})
+
+    assert warning.startswith(f"The sample names of {name} look shifted by {abs(shift)}")
+
+
+def test_a_swap_names_both_samples_and_the_assay(simulation, warnings_with):
+    a, b = simulation.clinical.drop_duplicates("subtype").index[:2]
+    swapped = simulation.methylation.rename(columns={a: b, b: a})
+
+    (warning,) = warnings_with(methylation=swapped)
+
+    assert "swapped in methylation," in warning
+    assert f"{a}, {b}" in warning
+
+
+def test_names_in_random_order_are_reported(simulation, warnings_with):
+    frame = simulation.methylation
+    mixed = frame.set_axis(np.random.default_rng(0).permutation(frame.columns), axis=1)
+
+    (warning,) = warnings_with(methylation=mixed)
+
+    assert "methylation show no likeness" in warning
+
+
+def test_agreement_is_a_standard_score_for_unrelated_assays():
+    rng = np.random.default_rng(0)
+
+    scores = [_agreement(*map(pd.DataFrame, rng.normal(size=(2, 48, 8)))) for _ in range(300)]
+
+    assert np.mean(scores) == pytest.approx(0, abs=0.2)
+    assert np.std(scores) == pytest.approx(1, abs=0.15)
+
+
+def test_duplicates_and_outliers_are_named(simulation, ingest):
+    rng = np.random.default_rng(0)
+    counts = simulation.expression
+    frame = counts.assign(again=rng.poisson(counts["P05"]), junk=rng.permutation(counts["P06"]))
+
+    duplicates, outliers = ingest(frame).audit.warnings
+
+    assert "duplicates: P05 and again." in duplicates
+    assert "far from all others: junk." in outliers
+
+
+def test_wrongly_recorded_sex_is_named(simulation, warnings_with):
+    clinical = simulation.clinical.copy()
+    clinical.loc["P07", "sex"] = {"male": "F", "female": "M"}[clinical.loc["P07", "sex"]]
+
+    (warning,) = warnings_with(clinical)
+
+    assert "signal in expression: P07." in warning
+
+
+def test_names_cannot_steer_the_terminal():
+    audit = Audit()
+    audit.drop(["\x1b[2J\n"], "odd")
+
+    assert audit.lines() == ["Dropped", r"  1 sample(s), odd: \x1b[2J\n."]
