@@ -65,6 +65,12 @@ class EvaluationSettings(Section):
     refit: bool = False
 
 
+class MatchSettings(Section):
+    """In a study of cell lines: the clinical values that mark lines of the tumours' own tissue."""
+
+    origin: dict[str, str | list[str]] = {}
+
+
 class Settings(ClusterSettings):
     """How a cohort is embedded and clustered."""
 
@@ -73,6 +79,7 @@ class Settings(ClusterSettings):
     pathme: PathmeSettings = PathmeSettings()
     maui: MauiSettings = MauiSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    match: MatchSettings = MatchSettings()
 
     @property
     def guided_by_outcomes(self) -> bool:

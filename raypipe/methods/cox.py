@@ -1,8 +1,8 @@
 """Many Cox models on the same patients at once, by Newton's method, with Efron's handling of ties.
 
-Each model maximises log L(β) − ½ Σⱼ penaltyⱼ βⱼ². With w = exp(xβ), the l-th of d tied events has the
-denominator Σ_at risk w − (l / d) Σ_tied w. Patients lie on the first axis of every working array,
-so that the sums over risk sets are running sums for all models together.
+Each model maximises log L(β) − ½ Σⱼ penaltyⱼ βⱼ². With w = exp(xβ), the l-th of d tied events has
+the denominator Σ_at risk w − (l / d) Σ_tied w. Patients lie on the first axis of the working
+arrays, so that the sums over risk sets are running sums for all models together.
 """
 
 from typing import NamedTuple

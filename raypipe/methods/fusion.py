@@ -2,7 +2,8 @@
 
 An assay whose first component has variance λ, where noise alone would reach e, gets the weight
 √((1 − e/λ) / λ). Assays with clear structure thus count alike whatever their width, and an assay
-of noise counts for almost nothing.
+of noise counts for almost nothing. What lies outside an assay's components above e is then damped
+to the noise level of the clearest assay, so that one's noise cannot outrank another's signal.
 
 Gaps are filled with their expectation given the sample's other values, in a Gaussian model of the
 components that stand above noise. That is only the input of an embedding: no loss counts them.
@@ -27,14 +28,16 @@ class Fusion(NamedTuple):
 
     Attributes
     ----------
-    widths, weights, n_components
-        For each assay: its features, its weight, and its components above noise (at least one).
+    widths, weights, noise_weights, n_components
+        For each assay: its features, the weights of its components above noise and of the rest,
+        and the number of those components (at least one).
     axes, covariance
         Those components, ``(n_features, n_components.sum())``, and the covariance of their scores.
     """
 
     widths: np.ndarray
     weights: np.ndarray
+    noise_weights: np.ndarray
     n_components: np.ndarray
     axes: np.ndarray
     covariance: np.ndarray
@@ -47,7 +50,9 @@ class Fusion(NamedTuple):
         for start in range(0, len(incomplete), _BLOCK):
             rows = incomplete[start : start + _BLOCK]
             complete[rows] += gaps[rows] * self._expected(complete[rows], ~gaps[rows])
-        return complete * np.repeat(self.weights, self.widths).astype(np.float32)
+        extra = np.repeat(self.weights - self.noise_weights, self.n_components).astype(np.float32)
+        signal = complete @ self.axes * extra @ self.axes.T
+        return signal + complete * np.repeat(self.noise_weights, self.widths).astype(np.float32)
 
     def _expected(self, values: np.ndarray, seen: np.ndarray) -> np.ndarray:
         axes, observed = self.axes.astype(float), seen.astype(float)
@@ -58,19 +63,22 @@ class Fusion(NamedTuple):
 
 def fit_fusion(assays: Sequence[np.ndarray]) -> Fusion:
     """Learn from standardised assays on the same samples, in which NaN marks a gap."""
-    weights, axes, scores = [], [], []
+    levels, axes, scores = [], [], []
     for values in assays:
         measured = ~np.isnan(values).all(axis=1)
         centred = np.nan_to_num(values[measured])
         components, edge = principal_components(centred, _MAX_COMPONENTS), noise_edge(centred)
-        first = components.variances[0]
-        weights.append(np.sqrt(max(1 - edge / first, _MIN_RELIABILITY) / first))
+        levels.append((components.variances[0], edge))
         axes.append(components.axes[:, : max(1, (components.variances > edge).sum())])
         scores.append(np.full((len(values), axes[-1].shape[1]), np.nan))
         scores[-1][measured] = centred @ axes[-1]
+    first, edges = np.array(levels).T
+    weights = np.sqrt((1 - edges / first).clip(_MIN_RELIABILITY) / first)
+    noise = weights * np.sqrt(edges)
+    noise_weights = weights * (noise[(first / edges).argmax()] / noise).clip(max=1)
     widths, n_components = np.array([part.shape for part in axes]).T
     covariance = _pairwise_covariance(np.hstack(scores))
-    return Fusion(widths, np.array(weights), n_components, block_diag(*axes), covariance)
+    return Fusion(widths, weights, noise_weights, n_components, block_diag(*axes), covariance)
 
 
 def _pairwise_covariance(scores: np.ndarray) -> np.ndarray:

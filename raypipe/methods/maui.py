@@ -12,12 +12,11 @@ import torch
 
 from raypipe.methods.pca import principal_components
 from raypipe.methods.seeds import generator
-from raypipe.methods.vae import VAE, Batch, Encoder
+from raypipe.methods.vae import VAE, Batch
 from raypipe.methods.vae_start import loadings, start_at_components, start_at_random
-from raypipe.methods.vae_training import Recipe, Trained, train
+from raypipe.methods.vae_training import Recipe, Trained, score, train
 
 HELD_OUT_SHARE = 0.2
-_ENCODER = "encoder/"
 
 
 class Problem(NamedTuple):
@@ -95,7 +94,8 @@ def fit(
     """Train on every sample of `problem`: for all epochs, unless `held_out` samples stop it."""
     projection = Projection.fit(problem.fused, recipe)
     batch, rng = projection.batch(problem, device), generator(seed, "maui", "training")
-    model = VAE(batch, recipe.hidden, recipe.factors).to(device)
+    n_inputs, n_continuous, n_binary = (part.shape[1] for part in batch[:3])
+    model = VAE(n_inputs, recipe.hidden, recipe.factors, n_continuous, n_binary).to(device)
     start_at_random(model, batch, rng)
     if recipe.from_components:
         slopes = loadings(batch.inputs.cpu().numpy(), problem.targets, problem.widths)
@@ -105,13 +105,12 @@ def fit(
 
 
 def freeze(problem: Problem, projection: Projection, trained: Trained) -> dict[str, np.ndarray]:
-    """Return all that `encode` needs, as named arrays.
+    """Return the model as named arrays.
 
     Normalisation gives every factor a like spread. Its weight in the profiles restores the spread
     of the fused data along it, so that minor factors do not drown major ones.
     """
-    arrays = trained.model.encoder.to_arrays()
-    model = {**projection._asdict(), **{_ENCODER + name: array for name, array in arrays.items()}}
+    model = projection._asdict() | trained.model.to_arrays()
     means = _means(model, problem.fused)
     centre, spread = means.mean(axis=0), np.maximum(means.std(axis=0), 1e-6)
     covariance = problem.fused.T @ ((means - centre) / spread).astype(np.float32) / len(means)
@@ -125,7 +124,12 @@ def encode(model: Mapping[str, np.ndarray], fused: np.ndarray) -> tuple[np.ndarr
     return means.clip(0), (means - model["factor_centre"]) * model["factor_weights"]
 
 
+def score_frozen(model: Mapping[str, np.ndarray], problem: Problem) -> tuple[float, float]:
+    """Return −log p(x | z) and the KL divergence of any samples, in nats per sample."""
+    batch = Projection(model["centre"], model["axes"]).batch(problem, "cpu")
+    return score(VAE.from_arrays(model), batch)
+
+
 def _means(model: Mapping[str, np.ndarray], fused: np.ndarray) -> np.ndarray:
-    arrays = {k.removeprefix(_ENCODER): v for k, v in model.items() if k.startswith(_ENCODER)}
     inputs = (fused - model["centre"]) @ model["axes"].astype(float)
-    return Encoder.from_arrays(arrays)(torch.from_numpy(inputs))[0].numpy()
+    return VAE.from_arrays(model).encoder.double()(torch.from_numpy(inputs))[0].numpy()

@@ -42,7 +42,9 @@ def _decisions(
     features: np.ndarray, known: np.ndarray, held_out: np.ndarray, cost: float
 ) -> np.ndarray:
     """Return decisions on the training samples' scale, so that those of folds can be pooled."""
-    features = standardise(features, ~held_out)
+    # One scale for all features: scaling each alone would magnify factors that are all but idle.
+    training = features[~held_out]
+    features = (features - training.mean(axis=0)) / max(training.var(axis=0).mean() ** 0.5, 1e-10)
     with config_context(assume_finite=True, skip_parameter_validation=True):
         svm = LinearSVC(C=cost, dual=False, tol=1e-3, random_state=0)
         svm.fit(features[~held_out], known)

@@ -89,18 +89,6 @@ class Encoder(nn.Module):
         hidden = self.activation(self.hidden(inputs))
         return self.mean(hidden), self.log_variance(hidden)
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        """Return a trained encoder, in double precision and ready to embed samples."""
-        hidden, n_inputs = arrays["hidden.linear.weight"].shape
-        encoder = cls(n_inputs, hidden, len(arrays["mean.linear.weight"]))
-        encoder.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
-        return encoder.double().eval().requires_grad_(False)
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        """Return the weights and the normalisation's statistics."""
-        return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
-
 
 class Decoder(nn.Module):
     """From factors to the means of continuous features and the logits of binary ones."""
@@ -122,13 +110,28 @@ class Decoder(nn.Module):
 
 
 class VAE(nn.Module):
-    """The encoder and decoder, sized for the columns of `batch`."""
+    """The encoder and the decoder."""
 
-    def __init__(self, batch: Batch, hidden: int, factors: int) -> None:
+    def __init__(
+        self, n_inputs: int, hidden: int, factors: int, n_continuous: int, n_binary: int
+    ) -> None:
         super().__init__()
         self.factors = factors
-        self.encoder = Encoder(batch.inputs.shape[1], hidden, factors)
-        self.decoder = Decoder(factors, hidden, batch.continuous.shape[1], batch.binary.shape[1])
+        self.encoder = Encoder(n_inputs, hidden, factors)
+        self.decoder = Decoder(factors, hidden, n_continuous, n_binary)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Return a trained model in evaluation mode. Other names in `arrays` are ignored."""
+        hidden, n_inputs = arrays["encoder.hidden.linear.weight"].shape
+        sized = ("encoder.mean.linear.weight", "decoder.continuous_bias", "decoder.binary_bias")
+        model = cls(n_inputs, hidden, *(len(arrays[name]) for name in sized))
+        model.load_state_dict({name: torch.tensor(arrays[name]) for name in model.state_dict()})
+        return model.eval().requires_grad_(False)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Return the weights and the normalisations' statistics."""
+        return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
 
     def sample(self, inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return rectified factors drawn with standard normal `noise`, and the KL divergence."""

@@ -66,8 +66,9 @@ def fit(cohort: Cohort, settings: Settings, work: Work) -> Fit:
     """Learn the factors from the assays alone."""
     check(cohort, None, settings)
     smoothing, cohort = fit_smoothing(cohort, float(settings.maui.smoothing))
-    inputs, problem = prepare(cohort, settings)
-    recipe = recipe_for(inputs, len(cohort.samples), settings)
+    inputs = Inputs.fit(cohort, _limits(cohort, settings))
+    problem = problem_of(inputs, {name: assay.values for name, assay in cohort.assays.items()})
+    recipe = _recipe(inputs, len(cohort.samples), settings)
     tables = {"assay_weights": inputs.table()}
     budget = settings.maui.evaluations
     budget = EVALUATIONS[settings.protocol] if budget is None else budget
@@ -107,16 +108,15 @@ def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Emb
     return Embedded([f"LF{i + 1}" for i in range(scores.shape[1])], scores, profiles)
 
 
-def prepare(cohort: Cohort, settings: Settings) -> tuple[Inputs, Problem]:
-    """Choose and scale the features."""
-    inputs = Inputs.fit(cohort, _limits(cohort, settings))
-    standard = inputs.standardise({name: assay.values for name, assay in cohort.assays.items()})
+def problem_of(inputs: Inputs, values: Mapping[str, np.ndarray]) -> Problem:
+    """Return samples as the autoencoder reads and predicts them."""
+    standard = inputs.standardise(values)
     binary = np.repeat([scaler.binary for scaler in inputs.scalers.values()], inputs.fusion.widths)
     targets = np.where(binary & ~np.isnan(standard), standard > 0, standard)
-    return inputs, Problem(inputs.fusion.fuse(standard), targets, binary, inputs.fusion.widths)
+    return Problem(inputs.fusion.fuse(standard), targets, binary, inputs.fusion.widths)
 
 
-def recipe_for(inputs: Inputs, n_samples: int, settings: Settings) -> Recipe:
+def _recipe(inputs: Inputs, n_samples: int, settings: Settings) -> Recipe:
     """Return the paper's model or one sized to the cohort, with what the user has fixed."""
     options, recipe = settings.maui, PAPER
     if settings.protocol != "paper":

@@ -11,8 +11,9 @@ from raypipe.methods.seeds import derive_seed
 from raypipe.methods.vae_training import Recipe
 from raypipe.stages.work import Result, Work
 
-EVALUATIONS = {"quick": 0, "default": 0, "paper": 0}
+EVALUATIONS = {"quick": 0, "default": 4, "paper": 0}
 _PER_ROUND = 4
+_MARGIN = 0.02
 
 
 class Choice(NamedTuple):
@@ -39,10 +40,16 @@ def choose(problem: Problem, first: Recipe, budget: int, settings: Settings, wor
         (state,) = work.search("maui's sizes", _step, search, [None], rounds=rounds)
     else:
         (state,) = work.map("maui's epochs", _start, search, [None])
-    best = min(state["evaluations"], key=lambda evaluation: evaluation["loss"])
+    best = _best(state["evaluations"])
     recipe = first._replace(**{name: best[name] for name in ("hidden", "factors", "epochs")})
-    evaluations = pd.DataFrame(state["evaluations"])
-    return Choice(recipe, best["gain"], state["history"], evaluations)
+    table = pd.DataFrame({**one, "chosen": one is best} for one in state["evaluations"])
+    return Choice(recipe, best["gain"], state["history"], table)
+
+
+def _best(evaluations: list[dict[str, Any]]) -> dict[str, Any]:
+    """Keep the first sizes unless others are clearly better, so that seeds seldom disagree."""
+    first, lowest = evaluations[0], min(evaluations, key=lambda one: one["loss"])
+    return lowest if first["loss"] - lowest["loss"] > _MARGIN * abs(first["gain"]) else first
 
 
 def _ranges(first: Recipe, settings: Settings) -> dict[str, tuple[int, int]]:
@@ -78,9 +85,9 @@ def _evaluate(search: _Search, state: Result, sizes: list[dict[str, Any]], devic
     for proposal in sizes:
         recipe = search.first._replace(**proposal)
         result = validate(search.problem, recipe, search.settings.seed, device)
-        if all(result["loss"] < earlier["loss"] for earlier in evaluations):
-            state = state | {"history": result["history"]}
         tried = {"hidden": recipe.hidden, "factors": recipe.factors, "epochs": result["epoch"]}
         evaluations.append({**tried, "loss": result["loss"], "gain": result["gain"]})
+        if _best(evaluations) is evaluations[-1]:
+            state = state | {"history": result["history"]}
     done = len(evaluations) > search.budget
     return state | {"evaluations": evaluations, "round": state["round"] + 1, "done": done}

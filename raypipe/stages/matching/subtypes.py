@@ -1,0 +1,93 @@
+"""Give cell lines the subtype of the tumours that they lie nearest to."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort
+from raypipe.data.transforms import ABUNDANCES
+from raypipe.methods.assigner import fit_centroids, similarities
+from raypipe.methods.matching import MIN_FEATURES, on_scale_of, without_platform
+from raypipe.stages.embeddings import METHODS, embedding
+from raypipe.stages.matching.shared import Shared, narrowed
+from raypipe.stages.work import Work
+
+MIN_COVERAGE = 0.5
+_MIN_PATHWAYS = 10
+
+
+class Assignment(NamedTuple):
+    """Each line's cluster and margin, and the share of tumours that the same rule gets right."""
+
+    clusters: np.ndarray
+    margins: np.ndarray
+    tumour_agreement: float
+
+
+def coverage(shared: Mapping[str, Shared], tumours: Cohort) -> float:
+    """Return the share of discovery features that the lines have, averaged over the assays."""
+    used = sum(bool(assay.discovery.any()) for assay in tumours.assays.values())
+    return sum(pair.coverage for pair in shared.values()) / used
+
+
+def assign(tumours: np.ndarray, clusters: np.ndarray, lines: np.ndarray) -> Assignment:
+    """Apply the cosine assigner to profiles, with centroids from the tumours' own."""
+    centroids = fit_centroids(tumours, clusters - 1)
+    recovered = similarities(tumours, centroids).argmax(axis=1) + 1
+    similarity = similarities(lines, centroids)
+    margins = np.ptp(np.sort(similarity, axis=1)[:, -2:], axis=1)
+    return Assignment(similarity.argmax(axis=1) + 1, margins, float((recovered == clusters).mean()))
+
+
+def subtypes(
+    shared: Mapping[str, Shared],
+    tumours: Cohort,
+    clusters: np.ndarray,
+    model: Mapping[str, Any] | None,
+    settings: Settings,
+    work: Work,
+) -> Assignment:
+    """Embed tumours and lines through the shared features only, with `model` or else a refit."""
+    shared = {name: _on_one_scale(pair) for name, pair in shared.items()}
+    if model is None:
+        cohort = narrowed(tumours, shared)
+        settings = plain(settings)
+        if METHODS[settings.method].needs_pathways and len(cohort.pathways) < _MIN_PATHWAYS:
+            settings = settings.model_copy(update={"method": "pca"})
+        model = embedding(settings.method).fit(cohort, settings, work).model
+
+    def profiles(n_samples: int, values: dict[str, np.ndarray]) -> np.ndarray:
+        absent = {
+            name: np.full((n_samples, len(assay.features)), np.nan, dtype=np.float32)
+            for name, assay in tumours.assays.items()
+            if name not in values
+        }
+        return embedding(settings.method).transform(model, values | absent).profiles
+
+    seen = {name: pair.widen(pair.tumours) for name, pair in shared.items()}
+    new = {name: pair.widen(pair.lines) for name, pair in shared.items()}
+    n_lines = len(next(iter(new.values())))
+    return assign(profiles(len(clusters), seen), clusters, profiles(n_lines, new))
+
+
+def plain(settings: Settings) -> Settings:
+    """Return settings for a fit on some of the features, with no outcomes and no network."""
+    limit = settings.maui.max_features
+    options = {
+        "search": "likelihood",
+        "smoothing": 0.0,
+        "max_features": limit if isinstance(limit, int) else None,
+    }
+    return settings.model_copy(update={"maui": settings.maui.model_copy(update=options)})
+
+
+def _on_one_scale(pair: Shared) -> Shared:
+    """Abundances have no unit that carries over between platforms; other assays do."""
+    if pair.assay.kind not in ABUNDANCES or len(pair.columns) < MIN_FEATURES:
+        return pair
+    tumours, lines = (on_scale_of(pair.tumours, part) for part in (pair.tumours, pair.lines))
+    return pair._replace(
+        tumours=without_platform(tumours, tumours), lines=without_platform(lines, tumours)
+    )
