@@ -1,4 +1,4 @@
-"""Delimited text, split into cells by Arrow a block at a time."""
+"""Delimited text, split into cells a block at a time."""
 
 import csv
 import io
@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from raypipe.data import files
 from raypipe.data.layout import (
     HEAD_ROWS,
+    Block,
     Table,
-    as_columns,
+    as_block,
     find_header,
     find_separator,
     open_quote,
@@ -21,7 +22,8 @@ from raypipe.data.layout import (
 )
 from raypipe.errors import InputError
 
-_BLOCK = 2**22
+_FIRST_BLOCK = 2**22
+_BLOCK = 2**19
 
 
 def _whole_rows(stream: IO[str], size: int, name: str) -> str:
@@ -58,35 +60,55 @@ def open_delimited(stream: IO[str], name: str) -> Table:
     rest = io.StringIO(head)
     preamble = list(islice(split_rows(rest, separator), header.first_row))[:-1]
     width = len(header.names)
-    names = list(map(str, range(width)))
-    parse = pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True)
-    convert = pyarrow.csv.ConvertOptions(
-        column_types=dict.fromkeys(names, pa.string()), check_utf8=False
-    )
 
-    def columns_of(text: str, pad: bool) -> list[pa.Array]:
-        data = text.encode()
-        read = pyarrow.csv.ReadOptions(
-            column_names=names, block_size=len(data) + 1, use_threads=False
-        )
+    def split(text: str, pad: bool) -> Block:
+        if (block := _split_regular(text, separator, width)) is not None:
+            return block
         try:
-            if '"' not in text or (f'{separator} "' not in text and text.count('"') % 2 == 0):
-                parsed = pyarrow.csv.read_csv(pa.BufferReader(data), read, parse, convert)
-                return [column.chunk(0) for column in parsed.columns] if parsed.num_rows else []
-        except pa.ArrowInvalid:
-            pass  # Rows of uneven length are mended, or named, one by one.
-        try:
-            rows = split_rows(io.StringIO(text), separator)
-            return as_columns(rows, width, name, pad)
+            return as_block(split_rows(io.StringIO(text), separator), width, name, pad)
         except csv.Error:
             raise open_quote(name) from None
 
-    def blocks(pad: bool) -> Iterator[list[pa.Array]]:
-        size = min(max(_BLOCK, 2_000 * width), 16 * _BLOCK)
-        text = rest.read() + _whole_rows(stream, size, name)
+    def blocks(pad: bool) -> Iterator[Block]:
+        text = rest.read() + _whole_rows(stream, _FIRST_BLOCK, name)
         while text:
-            if text.strip() and (columns := columns_of(text, pad)):
-                yield columns
-            text = _whole_rows(stream, size, name)
+            if text.strip() and (block := split(text, pad)):
+                yield block
+            text = _whole_rows(stream, _BLOCK, name)
 
     return Table(name, header.names, preamble, blocks)
+
+
+def _split_regular(text: str, separator: str, width: int) -> Block | None:
+    """Split rows that all have `width` cells, and quotes only around whole cells; else None.
+
+    With its separators and quotes deleted, the text is the data of an Arrow array as it stands.
+    That is twice as fast as a CSV parser, which builds an array for every column.
+    """
+    if "\0" in text or (separator == " " and "  " in text):
+        return None
+    raw = bytearray(text.strip("\n") + "\n", "utf-8")
+    data = np.frombuffer(raw, np.uint8)
+    is_end = (data == ord(separator)) | (data == ord("\n"))
+    ends = np.flatnonzero(is_end)
+    quotes = np.flatnonzero(data == ord('"')) if '"' in text else ends[:0]
+    if len(quotes) % 2 or not (is_end[quotes[::2] - 1].all() and is_end[quotes[1::2] + 1].all()):
+        return None
+    cell_of_quote = np.searchsorted(ends, quotes)
+    doomed = f'{separator}\n"'
+    if quoted_ends := (cell_of_quote[::2] != cell_of_quote[1::2]).any():
+        ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
+        cell_of_quote, doomed = np.searchsorted(ends, quotes), '\0"'
+    is_last = data[ends] == ord("\n")
+    if len(ends) != width * is_last.sum() or not is_last[width - 1 :: width].all():
+        return None
+    if quoted_ends:
+        data[ends] = 0
+
+    offsets = np.zeros(len(ends) + 1, np.int32)
+    np.subtract(ends, np.arange(len(ends)), out=offsets[1:], casting="same_kind")
+    if len(quotes):
+        runs = np.diff(cell_of_quote, prepend=0, append=len(ends))
+        offsets[1:] -= np.repeat(np.arange(len(runs), dtype=np.int32), runs)
+    content = pa.py_buffer(raw.translate(None, doomed.encode()))
+    return Block(pa.StringArray.from_buffers(len(ends), pa.py_buffer(offsets), content), width)

@@ -5,10 +5,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raypipe.data.numbers import is_missing, is_number
 from raypipe.errors import InputError
@@ -27,6 +30,35 @@ class Header:
 
 
 @dataclass(frozen=True)
+class Block:
+    """Successive rows of a table, as one array of text that holds them end to end."""
+
+    cells: pa.Array
+    width: int
+
+    @classmethod
+    def from_columns(cls, columns: Sequence[pa.Array]) -> Self:
+        """Interleave columns of equal length."""
+        cells = pa.concat_arrays(columns)
+        return cls(
+            cells.take(np.arange(len(cells)).reshape(len(columns), -1).T.ravel()), len(columns)
+        )
+
+    def __len__(self) -> int:
+        return len(self.cells) // self.width
+
+    def column(self, position: int) -> pa.Array:
+        """Return one column, trimmed."""
+        return pc.utf8_trim_whitespace(
+            self.cells.take(np.arange(position, len(self.cells), self.width))
+        )
+
+    def without(self, n_rows: int) -> Self:
+        """Return the block without its first rows."""
+        return replace(self, cells=self.cells[n_rows * self.width :])
+
+
+@dataclass(frozen=True)
 class Table:
     """A table being read.
 
@@ -35,14 +67,14 @@ class Table:
     preamble
         The rows above the header.
     blocks
-        Yields the rows below the header, a run at a time, as columns of text. Its argument says
-        whether a row may stop short of the last columns.
+        Yields the rows below the header, a block at a time. Its argument says whether a row may
+        stop short of the last columns.
     """
 
     name: str
     columns: list[str]
     preamble: list[list[str]]
-    blocks: Callable[[bool], Iterator[list[pa.Array]]]
+    blocks: Callable[[bool], Iterator[Block]]
 
 
 def label_key(label: str) -> str:
@@ -120,9 +152,9 @@ def open_quote(name: str) -> InputError:
     return InputError(f"{name}: a quotation mark is opened and never closed. Close or remove it.")
 
 
-def as_columns(rows: Iterable[list[str]], width: int, name: str, pad: bool) -> list[pa.Array]:
-    """Return rows of uneven length as columns."""
-    even = []
+def as_block(rows: Iterable[list[str]], width: int, name: str, pad: bool) -> Block:
+    """Even out rows of any length, passing over blank lines and comments."""
+    cells = []
     for row in rows:
         if row and row[-1].endswith("\n") and row[-1].count("\n") > 1:
             raise open_quote(name)
@@ -135,5 +167,5 @@ def as_columns(rows: Iterable[list[str]], width: int, name: str, pad: bool) -> l
                     f"the header has {width}. Mend that row, and check that the file is whole."
                 )
             row = row[:width] + [""] * (width - len(row))
-        even.append(row)
-    return [pa.array(column, pa.string()) for column in zip(*even, strict=True)]
+        cells += row
+    return Block(pa.array(cells, pa.string()), width)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from os import PathLike, fspath
@@ -15,8 +14,8 @@ import pyarrow.compute as pc
 
 from raypipe.data import files
 from raypipe.data.files import Source
-from raypipe.data.layout import Table, is_text_row, label_key
-from raypipe.data.numbers import NotANumber, NumberReader, is_missing, is_number
+from raypipe.data.layout import Block, Table, is_text_row, label_key
+from raypipe.data.numbers import NotANumber, NumberReader, blank_out, is_missing, is_number
 from raypipe.data.tables import as_text, load_frame, open_table
 from raypipe.data.workbooks import Sheet
 from raypipe.errors import InputError
@@ -155,40 +154,29 @@ def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name:
     return _Roles(names, values, warnings)
 
 
-def _kinds_of(columns: list[pa.Array]) -> tuple[np.ndarray, np.ndarray]:
+def _kinds_of(block: Block) -> tuple[np.ndarray, np.ndarray]:
     """Tell from their first cells which columns hold only words, and which hold nothing."""
-    rows = _PROBE_ROWS if len(columns) < 10_000 else 5
-    cells = pa.concat_arrays([column[:rows] for column in columns])
-    missing = is_missing(cells).reshape(len(columns), -1)
-    numbers = is_number(cells).reshape(len(columns), -1).sum(axis=1)
-    words = (~missing).sum(axis=1) - numbers
-    return (words > 0) & (numbers == 0), (~missing).sum(axis=1) == 0
+    cells = block.cells[: block.width * (_PROBE_ROWS if block.width < 5_000 else 5)]
+    present = (~is_missing(cells)).reshape(-1, block.width).sum(axis=0)
+    numbers = is_number(cells).reshape(-1, block.width).sum(axis=0)
+    return (present > 0) & (numbers == 0), present == 0
 
 
 def _labels(cells: pa.Array) -> np.ndarray:
     return pc.utf8_trim_whitespace(cells).to_numpy(zero_copy_only=False)
 
 
-def _data_blocks(table: Table, skip: int) -> Iterator[list[pa.Array]]:
+def _data_blocks(table: Table, skip: int) -> Iterator[Block]:
     """Yield the blocks without the `skip` first rows, and without a second header of units."""
     blocks = table.blocks(False)
-    first = [column[skip:] for column in next(blocks, [])]
-    if not first or not len(first[0]):
+    first = next(blocks, None)
+    if first is None or len(first) <= skip:
         raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
-    top = [column[0].as_py() for column in first[1:200]]
-    if len(first[0]) > 1 and len(top) > 2 and is_text_row(top) and 2 * len(set(top)) <= len(top):
-        first = [column[1:] for column in first]
+    first = first.without(skip)
+    top = first.cells[1 : min(first.width, 200)].to_pylist()
+    if len(first) > 1 and len(top) > 2 and is_text_row(top) and 2 * len(set(top)) <= len(top):
+        first = first.without(1)
     return chain([first], blocks)
-
-
-def _read_ahead(first: list[pa.Array], rest: Iterator[list[pa.Array]]) -> Iterator[list[pa.Array]]:
-    """Yield the blocks, splitting the next into cells while the caller converts this one."""
-    block = first
-    with ThreadPoolExecutor(1) as pool:
-        while block:
-            coming = pool.submit(lambda: next(rest, []))
-            yield block
-            block = coming.result()
 
 
 def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
@@ -200,19 +188,18 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
         roles = _Roles([0], list(range(1 + gct[2], 1 + gct[2] + gct[1])), [])
     else:
         roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
-    columns = pd.Index([table.columns[i] for i in roles.values])
+    numeric = np.isin(np.arange(first.width), roles.values)
     reader, buffer, names = NumberReader(), bytearray(), []
     n_rows = 0
-    for block in _read_ahead(first, blocks):
-        n_rows += len(block[0])
-        files.require_size(table.name, n_rows, len(columns), max_rows=files.MAX_FEATURES)
-        names.append([_labels(block[i]) for i in roles.names])
-        values = _read_cells(
-            reader, [block[i] for i in roles.values], names[-1][0], columns, table.name
-        )
+    for block in chain([first], blocks):
+        n_rows += len(block)
+        files.require_size(table.name, n_rows, len(roles.values), max_rows=files.MAX_FEATURES)
+        names.append([block.column(i) for i in roles.names])
+        cells = blank_out(block.cells, np.tile(~numeric, len(block)))
+        values = _read_cells(reader, cells, names[-1][0], table.columns, table.name)
         with np.errstate(over="ignore"):
-            buffer += values.T.astype(dtype, order="C").data  # Grows in place, with no copy.
-    labels = [pd.Index(np.concatenate(pieces)) for pieces in zip(*names, strict=True)]
+            buffer += values.astype(dtype).compress(numeric, axis=1).data  # Grows in place.
+    labels = [pd.Index(_labels(pa.concat_arrays(pieces))) for pieces in zip(*names, strict=True)]
     values = np.frombuffer(buffer, dtype).reshape(n_rows, -1)
     matrix = _assemble(table.name, table.columns, roles, labels, values)
     if gct and len(matrix.rows) < gct[0]:
@@ -224,15 +211,15 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
 
 
 def _read_cells(
-    reader: NumberReader, cells: list[pa.Array], rows: np.ndarray, columns: pd.Index, name: str
+    reader: NumberReader, cells: pa.Array, rows: pa.Array, columns: list[str], name: str
 ) -> np.ndarray:
-    """Return columns of text as numbers, shape ``(n_columns, n_rows)``."""
+    """Return rows of text, laid end to end, as numbers of shape ``(n_rows, n_columns)``."""
     try:
-        return reader.read(pa.concat_arrays(cells)).reshape(len(cells), -1)
+        return reader.read(cells).reshape(len(rows), -1)
     except NotANumber as error:
-        column, row = divmod(error.position, len(rows))
+        row, column = divmod(error.position, len(columns))
         raise InputError(
-            f"{name}: in row {rows[row]!r}, column {columns[column]!r}, {error.problem}"
+            f"{name}: in row {rows[row].as_py()!r}, column {columns[column]!r}, {error.problem}"
         ) from None
 
 
@@ -260,7 +247,9 @@ def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> M
     words = {i: as_text(frame.iloc[:, i]) for i in np.flatnonzero(~typed).tolist()}
     text, blank = np.zeros((2, len(typed)), bool)
     if words:
-        text[~typed], blank[~typed] = _kinds_of(list(words.values()))
+        text[~typed], blank[~typed] = _kinds_of(
+            Block.from_columns([w[:_PROBE_ROWS] for w in words.values()])
+        )
     headers = list(frame.columns)
     if typed.all() and frame.dtypes.iloc[0].kind == "f" and label_key(headers[0]) not in _NAMING:
         raise InputError(f"{name}: the rows have no names. Put the names in the index.")
@@ -272,10 +261,9 @@ def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> M
     with np.errstate(over="ignore"):
         values[:, numeric] = frame.iloc[:, positions[numeric]].to_numpy(dtype, na_value=np.nan)
         if not numeric.all():
-            cells = [words[i] for i in positions[~numeric]]
-            rows = labels[0].to_numpy()
-            read = _read_cells(NumberReader(), cells, rows, columns[~numeric], name)
-            values[:, ~numeric] = read.T
+            cells = Block.from_columns([words[i] for i in positions[~numeric]]).cells
+            rows, untyped = pa.array(labels[0]), list(columns[~numeric])
+            values[:, ~numeric] = _read_cells(NumberReader(), cells, rows, untyped, name)
     return _assemble(name, headers, roles, labels, values)
 
 

@@ -37,9 +37,30 @@ def _trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(cells.fill_null(""))
 
 
+def blank_out(cells: pa.Array, unwanted: np.ndarray) -> pa.Array:
+    """Return the cells with the `unwanted` ones null, without copying their text."""
+    keep = np.r_[np.zeros(cells.offset, bool), ~unwanted]
+    validity, *content = cells.buffers()
+    bits = np.packbits(keep, bitorder="little")
+    if validity is not None:
+        bits &= np.frombuffer(validity, np.uint8, len(bits))
+    buffers = [pa.py_buffer(bits), *content]
+    return pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)
+
+
 def _cast(cells: pa.Array) -> np.ndarray | None:
+    """Convert cells that are plain numbers, empty or NA; return None if there is any other."""
+    _, offsets, content = cells.buffers()
+    offsets = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    lengths = np.diff(offsets)
+    gaps = lengths == 0
+    text = np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]]
+    at = np.flatnonzero(text[:-1] == ord("N"))
+    at = (at[text[at + 1] == ord("A")] + offsets[0]).astype(np.int32)
+    holders = np.searchsorted(offsets, at, "right") - 1
+    gaps[holders[(offsets[holders] == at) & (lengths[holders] == 2)]] = True
     try:
-        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+        return pc.cast(blank_out(cells, gaps), pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
 
@@ -60,22 +81,22 @@ class NumberReader:
 
     def __init__(self) -> None:
         self._point: str | None = None
-        self._has_gaps = False
+        self._is_first = True
 
     def read(self, cells: pa.Array) -> np.ndarray:
         """Return float64 values, NaN where missing, or raise `NotANumber`."""
-        if self._point is None:
-            self._point = _decimal_mark(_trim(cells[:_PROBE]))
-        if self._point == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
-            plain = pc.replace_substring(cells, ",", ".") if self._point == "," else cells
-            # A failed cast is slow, so the start of a block is tried first.
-            self._has_gaps = self._has_gaps or _cast(plain[:_PROBE]) is None
-            if not self._has_gaps and (values := _cast(plain)) is not None:
-                return values
-            self._has_gaps = True
-            gaps = pc.is_in(plain, value_set=pa.array(["", "NA"]))
-            if (values := _cast(pc.if_else(gaps, None, plain))) is not None:
-                return values
+        if self._is_first:
+            self._point, self._is_first = _decimal_mark(_trim(cells[:_PROBE])), False
+        values = None
+        if self._point != ",":
+            values = _cast(cells)
+        elif not pc.any(pc.match_substring(cells, ".")).as_py():
+            values = _cast(pc.replace_substring(cells, ",", "."))
+        # Whole numbers are the same under either mark; the first fraction must settle it.
+        if values is not None and (
+            self._point or ((np.rint(values) == values) | np.isnan(values)).all()
+        ):
+            return values
         return self._read_untidy(_trim(cells))
 
     def _read_untidy(self, cells: pa.Array) -> np.ndarray:

@@ -12,7 +12,7 @@ import pyarrow.parquet
 from raypipe.data import files
 from raypipe.data.delimited import open_delimited
 from raypipe.data.files import Source
-from raypipe.data.layout import Table, label_key
+from raypipe.data.layout import Block, Table, label_key
 from raypipe.data.numbers import NotANumber, NumberReader
 from raypipe.data.workbooks import Sheet, open_workbook
 from raypipe.errors import InputError
@@ -64,9 +64,12 @@ def as_text(column: pd.Series) -> pa.Array:
 
 def frame_table(frame: pd.DataFrame, name: str) -> Table:
     """Present a typed table as text."""
-    return Table(
-        name, list(frame.columns), [], lambda _: iter([[as_text(c) for _, c in frame.items()]])
-    )
+
+    def blocks(_: bool) -> Iterator[Block]:
+        if not frame.empty:
+            yield Block.from_columns([as_text(column) for _, column in frame.items()])
+
+    return Table(name, list(frame.columns), [], blocks)
 
 
 @contextmanager
@@ -111,14 +114,14 @@ def collect(table: Table, names: Mapping[int, str]) -> pd.DataFrame:
     """Read the columns at the given positions, under the given names."""
     pieces, n_rows = [], 0
     for block in table.blocks(True):
-        n_rows += len(block[0])
+        n_rows += len(block)
         files.require_size(table.name, n_rows, len(names))
         if n_rows * len(names) > MAX_TEXT_CELLS:
             raise InputError(
                 f"{table.name}: the table is past the limit of {MAX_TEXT_CELLS:,} cells of text. "
                 "Keep only the rows and columns that you need."
             )
-        columns = [pc.utf8_trim_whitespace(block[i]) for i in names]
+        columns = [block.column(i) for i in names]
         used = np.logical_or.reduce([pc.binary_length(c).to_numpy() > 0 for c in columns])
         pieces.append(pa.table(columns, names=list(map(str, names))).filter(used))
     if not any(piece.num_rows for piece in pieces):

@@ -12,7 +12,7 @@ MAX_QUANTILE_GAPS = 0.2
 BETA_MARGIN = 0.01
 LARGEST_LOG = 50
 _KNOTS = 1_001
-_BLOCK_CELLS = 2**20
+_BLOCK_CELLS = 2**18
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import IO, Any
 
-import pyarrow as pa
-
 from raypipe.data import files
-from raypipe.data.layout import HEAD_ROWS, Table, as_columns, filled, find_header, label_key
+from raypipe.data.layout import HEAD_ROWS, Block, Table, as_block, filled, find_header, label_key
 from raypipe.errors import InputError
 
 MAX_WORKBOOK = 2**30
@@ -48,12 +46,12 @@ def open_workbook(packed: IO[bytes], name: str, sheet: Sheet) -> Table:
     head = [row + [""] * (widest - len(row)) for row in head]
     header = find_header(head, name)
 
-    def blocks(_: bool) -> Iterator[list[pa.Array]]:
+    def blocks(_: bool) -> Iterator[Block]:
         rows = islice(_rows(chosen), header.first_row, None)
         for first in rows:
             block = chain([first], islice(rows, _BLOCK_ROWS))
-            if columns := as_columns(filter(any, block), len(header.names), name, pad=True):
-                yield columns
+            if found := as_block(filter(any, block), len(header.names), name, pad=True):
+                yield found
 
     return Table(name, header.names, head[: header.first_row - 1], blocks)
 

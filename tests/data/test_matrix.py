@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import re
 
 import numpy as np
@@ -107,8 +109,25 @@ def test_any_names_and_numbers_survive_a_round_trip(tmp_path_factory, names, sep
     pd.testing.assert_frame_equal(read_sample_table(path), frame.sort_index(), check_exact=True)
 
 
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    st.lists(st.lists(st.text('aé,"\n ', max_size=3), min_size=2, max_size=2), min_size=1),
+    st.data(),
+)
+def test_the_fast_splitter_agrees_with_the_csv_module_or_declines(rows, data):
+    quoted = [[f'"{cell}"' if data.draw(st.booleans()) else cell for cell in row] for row in rows]
+    text = "".join(",".join(row) + "\n" for row in quoted)
+
+    block = delimited._split_regular(text, ",", 2)
+
+    if block is not None:
+        expected = [cell for row in csv.reader(io.StringIO(text)) for cell in row]
+        assert block.cells.to_pylist() == expected
+
+
 def test_blocks_join_up_and_keep_one_decimal_mark(write, matrix, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 1)
+    monkeypatch.setattr(delimited, "_FIRST_BLOCK", 1)
+    monkeypatch.setattr(delimited, "_BLOCK", 5_000)
     frame = matrix(9_000, 6)
     frame.iloc[8_000:] = frame.iloc[8_000:].round(3)
     frame.iloc[-1, 0] = np.nan
