@@ -21,7 +21,7 @@ FACTORS = 100
 
 
 def simulate(n: int, seed: int, effect: float) -> tuple[np.ndarray, np.ndarray, FollowUp]:
-    """Return factors, three covariates, and follow-up in days whose hazard the first factor sets."""
+    """Return factors, three covariates, and follow-up whose hazard the first factor sets."""
     rng = np.random.default_rng(seed)
     factors, covariates = rng.normal(size=(n, FACTORS)), rng.normal(size=(n, 3))
     death = rng.exponential(1500 * np.exp(-effect * factors[:, 0]))

@@ -10,6 +10,11 @@ from sklearn.metrics import roc_auc_score
 
 import raypipe
 from benchmarks.common import arguments, show, study
+from raypipe.config import Settings
+from raypipe.data.ingest import read_study
+from raypipe.stages import match
+from raypipe.stages.work import Work
+from raypipe.study import load_study
 
 OWN = "LARGE_INTESTINE"
 FOREIGN = ["HAEMATOPOIETIC_AND_LYMPHOID_TISSUE", "SKIN", "CENTRAL_NERVOUS_SYSTEM"]
@@ -48,17 +53,20 @@ def classes(
 
 
 def cell_lines(data: Path, run: Path, protocol: str) -> dict[str, Any]:
-    """Match all the lines to a run on `crc`."""
+    """Match all the lines to a maui run on `crc`."""
     lines = {
         "assays": {"expression": f"{data}/ccle/expression.tsv.gz"},
         "clinical": f"{data}/ccle/lines.tsv",
         "annotation": {"genes": study(data, "crc")["annotation"]["genes"]},
-        "match": {"origin": {"tissue": OWN}},
     }
-    result = raypipe.match(run, lines, run.with_name(protocol), protocol=protocol, **INLINE)
-    table = result.matches.merge(pd.read_table(lines["clinical"]), on="sample")
+    read, version = read_study(load_study(lines), needs_pathways=False), raypipe.load(run).version
+    inputs = {name: version.artifact(name).read() for name in ("cohort", "embedding", "clustering")}
+    inputs |= {"lines": read.cohort.to_parts(), "line_outcomes": read.outcomes.to_parts()}
+    options = {"method": "maui", "protocol": protocol, "match": {"origin": {"tissue": OWN}}}
+    result = match.run(inputs, Settings.model_validate(options), Work())
+    table = result["tables/matches"].join(read.outcomes.clinical["tissue"], on="sample")
     own, foreign = table["tissue"] == OWN, table["tissue"].isin(FOREIGN)
-    draws = result.summary.get("contaminant_draws", {})
+    draws = result["summary"].get("contaminant_draws", {})
     return {
         "protocol": protocol,
         "AUC": roc_auc_score(own[own | foreign], table["score"][own | foreign]),

@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
     def rows(self, positions: Tensor) -> "Batch":
         """Return some of the samples."""
-        return self._make(None if part is None else part[positions] for part in self)
+        return Batch._make(None if part is None else part[positions] for part in self)
 
 
 def negative_log_likelihood(means: Tensor, logits: Tensor, batch: Batch) -> Tensor:

@@ -54,7 +54,7 @@ def guide(
     ]
     scores = work.map("maui's guided search", _score, _Guide(cohort, outcomes, settings), grid)
     table = pd.concat([pd.DataFrame(grid), pd.DataFrame(scores)], axis=1).astype(float)
-    table["compound"] = table[COMPOUND].dropna(axis=1).mean(axis=1)
+    table["compound"] = table[COMPOUND].dropna(axis=1, how="all").fillna(0).mean(axis=1)
     if table["c_index" if by_alpha else "compound"].isna().any():
         raise InputError(
             f"maui's guided search has nothing to go by: a c-index needs {MIN_EVENTS} events of "

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+from lifelines.utils import concordance_index
+
+from raypipe.methods.concordance import pair_counts
+from tests.planted import follow_up
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_index_agrees_with_lifelines_on_ties_and_resamples(seed):
+    rng = np.random.default_rng(seed)
+    risks = rng.integers(5, size=(1, 60))
+    outcome, drawn = follow_up(rng, risks[0] / 3, ties=True), rng.integers(60, size=60)
+    weights = np.array([np.ones(60), np.bincount(drawn, minlength=60)])
+    expected = [
+        concordance_index(outcome.time[rows], -risks[0, rows], outcome.event[rows])
+        for rows in (np.arange(60), drawn)
+    ]
+
+    concordant, pairs = pair_counts(risks, outcome, weights)
+
+    np.testing.assert_allclose(concordant[0] / pairs, expected)
