@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from raypipe.data.audit import Audit, listing
 from raypipe.data.cohort import Assay
@@ -64,7 +65,8 @@ def check_samples(
     elif len(audit.warnings) == before:
         audit.note("Checks", f"No duplicates or outliers in {listing(screened)}.")
     _check_sex(evidence, sex, audit)
-    check_labels(profiles, audit)
+    with threadpool_limits(1):  # Threads only slow down hundreds of small factorisations.
+        check_labels(profiles, audit)
 
 
 def _check_neighbours(name: str, profile: pd.DataFrame, audit: Audit) -> None:

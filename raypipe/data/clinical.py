@@ -104,6 +104,12 @@ class Clinical:
             f"{name}: has {len(rows):,} of {len(samples.names):,} samples"
             + (f"; it lacks {listing(absent)}." if len(absent) else "."),
         )
+        unmatched = sorted(set(ids[positions < 0]) - {""})
+        if unmatched:
+            self._audit.note(
+                "Dropped",
+                f"{name}: {len(unmatched):,} row(s) not in any assay: {listing(unmatched)}.",
+            )
         return rows.reindex(range(len(samples.names))).set_axis(samples.names)
 
     def _merge(
@@ -167,7 +173,7 @@ def _blank_to_nan(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _read_cls(uri: str) -> list[str]:
-    """Return the class of each sample. Labels stand for the names in order of appearance."""
+    """Return the class of each sample. A label is a name, its number from 0, or a stand-in."""
     lines = [line for line in files.read_text(uri, limit=2**24).split("\n") if line.strip()]
     try:
         names, labels = shlex.split(lines[1].strip().lstrip("#")), shlex.split(" ".join(lines[2:]))

@@ -84,7 +84,7 @@ def _as_genes(
         audit.note("Assays", f"{name}: {found.count():,} of {len(typed):,} probes have a gene.")
     genes = annotation.genes.resolve(symbols, matrix.second_names)
 
-    dates = undo_dates(typed.str.upper()).dropna()
+    dates = undo_dates(typed)
     # MARCH1 and MARC1 both become 1-Mar, and so for 2: two such rows cannot be told apart.
     unclear = dates.isin(["MARCH1", "MARCH2"]) & genes[dates.index].duplicated(keep=False)
     genes[dates.index[unclear]] = ""

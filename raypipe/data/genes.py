@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 ENSEMBL = r"ENSG\d{11}"
 ENTREZ = r"\d+"
@@ -25,6 +27,12 @@ _SEX_IDS = {
     "X": "ENSG00000229807 ENSG00000270641 7503 9383",
 }
 
+_RESPELLINGS = (
+    (rf"^({ENSEMBL})\.\d+(_\d+)?(_PAR_Y)?$", r"\1"),
+    (r"^(\d+)\.0$", r"\1"),
+    (r"^(C[0-9XY]+)ORF(\d)", r"\1orf\2"),
+    (r"^(HLA|MT|NKX\d|KRTAP\d+|H[1-4])\.", r"\1-"),  # R turns dashes into dots.
+)
 # What a spreadsheet makes of SEPT2: 2-Sep, Sep-02, 2-Sep-24, or a date in full.
 _MONTHS = {"MAR": "MARCH", "SEP": "SEPT", "DEC": "DEC", "03": "MARCH", "09": "SEPT", "12": "DEC"}
 _DATES = (
@@ -41,36 +49,44 @@ _RENAMED = (
 )
 
 
+def _fit(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
+
+
 def undo_dates(names: pd.Series) -> pd.Series:
-    """Return the symbol behind each upper-case name that is a date, and NaN for the others."""
-    symbols = pd.Series(np.nan, names.index, object)
-    suspects = names[names.str.contains(r"^\d+[-. ]|^(?:MAR|SEP|DEC)T?[-. ]")]
-    for pattern in _DATES:
-        parts = suspects.str.extract(pattern).dropna()
+    """Return the symbol behind each name that is a date, under the index of `names`."""
+    suspects = names[_fit(pa.array(names, pa.string()), r"(?i)^\d+[-. ]|^(MAR|SEP|DEC)T?[-. ]")]
+    symbols = pd.Series(np.nan, suspects.index, object)
+    for pattern in _DATES if len(suspects) else ():
+        parts = suspects.str.upper().str.extract(pattern).dropna()
         if len(parts):
             symbols[parts.index] = parts["month"].map(_MONTHS) + parts["day"]
-    return symbols
+    return symbols.dropna()
 
 
 def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
     """Return identifiers in standard form, as far as that needs no table."""
     codes, distinct = pd.factorize(np.asarray(names, object))
-    typed = pd.Series(distinct, dtype=object).str.strip()
-    text = typed.str.upper()
-    text = text.str.replace(rf"^({ENSEMBL})\.\d+(?:_\d+)?(?:_PAR_Y)?$", r"\1", regex=True)
-    text = text.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-    text = undo_dates(text).where(lambda symbols: symbols.notna(), text)
-    text = text.str.replace(r"^(C[0-9XY]+)ORF(?=\d)", r"\1orf", regex=True)
-    text = text.str.replace(r"^(HLA|MT|NKX\d|KRTAP\d+|H[1-4])\.", r"\1-", regex=True)  # From R.
-    text = text.where(text.str.fullmatch(r"[A-Za-z0-9.@-]*"), typed.str.normalize("NFC"))
-    text = text.map(_RENAMED).astype(object).where(text.isin(_RENAMED), text)
-    return pd.Series(text.to_numpy()[codes], dtype=object)
+    typed = pc.utf8_trim_whitespace(pa.array(distinct, pa.string()))
+    text = pc.utf8_upper(pc.utf8_normalize(typed, "NFKC"))
+    for pattern, replacement in _RESPELLINGS:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    genes = pd.Series(text.to_numpy(zero_copy_only=False), dtype=object)
+    dates = undo_dates(genes)
+    # What cannot be a symbol, such as 1000_at, keeps its letter case.
+    foreign = ~_fit(text, r"^[A-Za-z0-9.@-]*$")
+    genes[foreign] = typed.filter(foreign).to_pandas().str.normalize("NFC").to_numpy()
+    genes[dates.index] = dates
+    renamed = genes.isin(_RENAMED)
+    genes[renamed] = genes[renamed].map(_RENAMED)
+    return pd.Series(genes.to_numpy()[codes], dtype=object)
 
 
 def plain_chromosome(names: pd.Series) -> pd.Series:
     """Return 7 for chr7 or 7q31, and X for 23."""
-    found = names.str.extract(r"(?i)^(?:chr)?(\d+|X|Y)", expand=False).fillna("").astype(str)
-    return found.str.upper().replace({"23": "X", "24": "Y"})
+    distinct = pd.Series(names.unique(), names.unique(), object)
+    found = distinct.str.extract(r"(?i)^(?:chr)?(\d+|X|Y)", expand=False).fillna("").astype(str)
+    return names.map(found.str.upper().replace({"23": "X", "24": "Y"}))
 
 
 class GeneIndex:

@@ -110,8 +110,6 @@ class _Ingestion:
         known = self.annotation.genes.names
         if sets is not None:
             known = known.append(pd.Index(spell(sets["gene"].unique())))
-        # A number may as well be a sample's name as an Entrez ID.
-        known = known[~known.astype(str).str.fullmatch(r"\d{1,3}")]
         self.matrices = orient(self.matrices, known, self.clinical.possible_names)
         return sets
 
@@ -139,7 +137,7 @@ class _Ingestion:
         batches = interpret(column).astype(str).str.removesuffix(".0").where(column.notna())
         labels = outcomes.clinical[outcomes.labels]
         require_correctable(batches, labels, self.clinical.name)
-        return batches
+        return batches if batches.nunique() > 1 else None
 
     def _require_gene_table(self, sets: pd.DataFrame | None, what: dict[str, str]) -> None:
         """Fetch the gene table if what must be joined is named in different ways."""

@@ -239,7 +239,7 @@ def _gct_shape(table: Table) -> tuple[int, int, int, int] | None:
 
 
 def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> Matrix:
-    """Take the numbers of a typed table whose row names are among its columns."""
+    """Take the numbers of a typed table whose rows are named by a column, or else numbered."""
     if frame.empty:
         raise InputError(f"{name}: the table is empty.")
     files.require_size(name, *frame.shape)
@@ -251,8 +251,9 @@ def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> M
             Block.from_columns([w[:_PROBE_ROWS] for w in words.values()])
         )
     headers = list(frame.columns)
-    if typed.all() and frame.dtypes.iloc[0].kind == "f" and label_key(headers[0]) not in _NAMING:
-        raise InputError(f"{name}: the rows have no names. Put the names in the index.")
+    like_the_rest = frame.dtypes.iloc[0].kind == "f" or frame.dtypes.nunique() == 1
+    if typed.all() and like_the_rest and label_key(headers[0]) not in _NAMING:
+        return from_frame(frame.reset_index(names="", allow_duplicates=True), name, dtype=dtype)
     roles = _assign_roles(headers, text, blank, name)
     labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names]
     positions, columns = np.array(roles.values), frame.columns[roles.values]

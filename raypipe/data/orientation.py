@@ -37,6 +37,16 @@ def _among(known: pd.Index) -> Share:
     return lambda labels: float(loose_keys(labels).isin(known).mean())
 
 
+def _known_genes(genes: pd.Index, *, plain: bool) -> Share:
+    """Count names such as 1001 or C3 only if `plain`: they may as well be samples."""
+
+    def share(labels: pd.Index) -> float:
+        names = spell(labels)
+        return float((names.isin(genes) & (plain | ~names.str.fullmatch(r"[A-Z]?\d+"))).mean())
+
+    return share
+
+
 def _favours_rows(matrix: Matrix, share: Share, least: float) -> bool | None:
     """Tell which axis has clearly more of some kind of label, if either has."""
     rows, columns = (
@@ -69,7 +79,7 @@ def orient(
         (_like(_FEATURE), 0.3, True),
         (_like(_SAMPLE), 0.5, False),
         (_like(_SYMBOL), 0.02, True),
-        (lambda labels: float(spell(labels).isin(genes).mean()), 0.05, True),
+        (_known_genes(genes, plain=False), 0.05, True),
     ]
     verdicts = {
         name: _decide(matrix, own) if matrix.features_in_rows is None else matrix.features_in_rows
@@ -91,7 +101,12 @@ def orient(
             axes = [axis for o in others for axis in (matrices[o].rows, matrices[o].columns)]
             shared = loose_keys(pd.Index([], dtype=object).append(axes))
             verdict = _decide(
-                matrix, [(_like(_SHORT_SAMPLE), 0.9, False), (_among(shared), 0.3, False)]
+                matrix,
+                [
+                    (_like(_SHORT_SAMPLE), 0.9, False),
+                    (_among(shared), 0.3, False),
+                    (_known_genes(genes, plain=True), 0.7, True),
+                ],
             )
         if verdict is None:
             raise InputError(

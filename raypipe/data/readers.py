@@ -7,8 +7,8 @@ import pandas as pd
 from raypipe.data import annotated, files, long_tables, segments
 from raypipe.data.annotation import Annotation
 from raypipe.data.audit import Audit
-from raypipe.data.layout import Table
-from raypipe.data.matrix import Matrix, from_frame, from_table
+from raypipe.data.layout import Table, label_key
+from raypipe.data.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_frame, from_table
 from raypipe.data.spec import AssayInput
 from raypipe.data.tables import find_column, frame_table, load_frame, open_table
 from raypipe.data.workbooks import Sheet
@@ -23,8 +23,10 @@ def read_names(given: list[str] | files.Source | None, audit: Audit) -> list[str
         return given
     lines = pd.Series(files.read_text(given, limit=32 * 2**20).split("\n"))
     audit.record(given)
-    names = lines.str.extract(r'^\s*"?([^"\t,;]*)', expand=False).str.strip()
-    return names[names != ""].tolist()
+    ends = '"\t,;' if files.extension(given) == ".csv" else '"\t'
+    cells = lines.str.extract(f'^ *(?:"([^"]*)"|([^{ends}]*))').fillna("")
+    names = [name for name in (cells[0] + cells[1]).str.strip() if name]
+    return names[1:] if names and label_key(names[0]) in FEATURE_HEADERS + SAMPLE_HEADERS else names
 
 
 def read_assay(

@@ -123,11 +123,11 @@ def _write_new(folder: str, texts: dict[str, str]) -> None:
                     "not overwritten. Choose another folder, or remove the file."
                 )
         system.makedirs(root, exist_ok=True)
-        with system.transaction:
-            for name in absent:
-                with system.open(f"{root}/{name}", "wb") as stream:
-                    stream.write(contents[name])
-    except (OSError, ValueError, ImportError) as error:
+        for name in absent:
+            system.pipe_file(f"{root}/{name}", contents[name])
+    except InputError:
+        raise
+    except Exception as error:  # Each file system has its own classes.
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise StorageError(
             f"{files.redact(folder)}: cannot be written ({cause}). Choose another folder."

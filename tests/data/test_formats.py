@@ -21,7 +21,7 @@ APC\tSplice_Site\tSNP\tELSEWHERE\tSomatic
 
 
 def test_a_maf_tells_not_sequenced_from_not_mutated(write, matrix, ingest, table_of):
-    mutations = {"path": write("m.maf", MAF), "sequenced": ["P03"]}
+    mutations = {"path": write("m.maf", MAF), "sequenced": write("s.txt", "Sample ID\nP03\n")}
 
     read = table_of(ingest({"expression": matrix(samples=5), "mutations": mutations}), "mutations")
 

@@ -130,6 +130,12 @@ def test_orientation_follows_the_identifiers(matrix, ingest, transposed, feature
     assert ingest(frame.T if transposed else frame, **study).cohort.samples == samples
 
 
+def test_samples_that_look_like_genes_do_not_turn_a_matrix(matrix, ingest):
+    frame = matrix(["u", "v", "w"], ["1956", "7157"]).rename_axis("metabolite")
+
+    assert ingest(frame, annotation={"genes": GENES}).cohort.samples == ["1956", "7157"]
+
+
 def test_an_ambiguous_orientation_is_an_error_until_it_is_set(matrix, ingest):
     frame = matrix(["u", "v", "w"], ["a", "b"]).rename_axis(None)
 

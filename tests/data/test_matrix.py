@@ -143,6 +143,13 @@ def test_a_feature_may_be_called_length(write):
     assert table.to_dict("list") == {"end": [3, 6], "length": [1, 4], "protein": [2, 5]}
 
 
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_data_frame_without_names_keeps_its_first_column(dtype):
+    values = np.arange(6, dtype=dtype).reshape(2, 3)
+
+    np.testing.assert_array_equal(read_sample_table(pd.DataFrame(values)), values)
+
+
 def test_a_repeated_sample_is_refused(write):
     with pytest.raises(InputError, match="more than once, starting with 'a'"):
         read_sample_table(write("m.csv", "id,x,y\na,1,2\na,4,5\n"))
