@@ -22,6 +22,9 @@ THRESHOLD = 0.85
 TUMOURS_REJECTED = 0.01
 """In a cohort so diverse that more of its own tumours would fail, the threshold is lowered."""
 
+_ERROR_LIMIT = 6
+"""In mean absolute errors, which for Gaussian errors is 4.8 standard deviations."""
+
 _CHANCE_DEVIATIONS = 3
 _MAX_CALIBRATION = 500
 
@@ -116,8 +119,12 @@ def _compare(
         correlations[np.arange(len(samples)), themselves] = -np.inf
     count = min(NEIGHBOURS, len(tumours) - 1)
     nearest = np.argsort(-correlations, axis=1, kind="stable")[:, :count]
-    errors = (samples - tumours[nearest].mean(axis=1)) ** 2
-    cost = _on_stable_features(errors, tumours.var(axis=0)) / (2 * max(tumours.var(), 1e-12))
+    errors = (samples - sum(tumours[rows] for rows in nearest.T) / count) ** 2
+    # A few features far off are a tissue's markers rather than its platform.
+    variance = tumours.var(axis=0)
+    limit = _ERROR_LIMIT * _on_stable_features(np.sqrt(errors), variance)
+    errors = np.minimum(errors, limit[:, None] ** 2)
+    cost = _on_stable_features(errors, variance) / (2 * max(tumours.var(), 1e-12))
     correlation = np.take_along_axis(correlations, nearest, axis=1).mean(axis=1)
     return _Comparison(correlation, cost, nearest[:, 0])
 

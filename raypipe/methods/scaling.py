@@ -36,8 +36,8 @@ def fit_scaler(values: np.ndarray, eligible: np.ndarray, max_features: int) -> S
     filled = np.where(seen, values, 0)
     totals = filled.sum(axis=0, dtype=float)
     centre = totals / np.maximum(counts, 1)
-    deviations = (filled - centre) * seen
-    squares = np.einsum("ij,ij->j", deviations, deviations)
+    deviations = (filled - centre.astype(np.float32)) * seen
+    squares = np.einsum("ij,ij->j", deviations, deviations, dtype=float)
     variance = squares / np.maximum(counts, 1)
     usable = eligible & (counts >= MIN_CARRIERS) & (variance > 1e-12 * centre**2)
     binary = bool(((filled == 0) | (filled == 1)).all())

@@ -97,7 +97,8 @@ def _score(shared: _Guide, candidate: dict[str, Any], device: str) -> Result:
         patients = complete_cases(subject, endpoint)
         if patients.follow_up.event.sum() >= MIN_EVENTS:
             scores |= concordance(subject, endpoint, patients, settings, work)
-    return {name: scores.get(name) for name in (*COMPOUND, "c_index_fold_sd")}
+    names = (*COMPOUND, "c_index_fold_sd")
+    return {name: None if scores.get(name) is None else float(scores[name]) for name in names}
 
 
 def _analyse(shared: _Guide, settings: Settings, work: Work) -> Subject:
