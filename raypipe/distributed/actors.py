@@ -1,10 +1,8 @@
 """One actor per stage coordinates that stage's tasks, and the driver watches it."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,45 +11,15 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import ClusterSettings
-from raypipe.distributed.resources import capacity, shortfall
+from raypipe.distributed.resources import Watchdog
 from raypipe.distributed.session import ray_session
-from raypipe.distributed.tasks import Dispatcher, confine_to_one_thread
-from raypipe.errors import ClusterError, RaypipeError
-from raypipe.stages import steps, work
+from raypipe.distributed.tasks import RayEngine, confine_to_one_thread
+from raypipe.errors import ClusterError
+from raypipe.stages import steps
 
 _RESTARTS = 5
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.25, 300
+_POLL_SECONDS, _ANSWER_SECONDS = 0.25, 60
 Progress = Callable[[str, int, int], None]
-
-
-@dataclass(frozen=True)
-class RayEngine:
-    """The `work.Engine` of a cluster."""
-
-    dispatcher: Dispatcher
-
-    def map(
-        self,
-        task: work.Task,
-        shared: Any,
-        items: Mapping[int, Any],
-        receive: work.Receiver,
-        *,
-        stacked: bool,
-    ) -> None:
-        arguments = {position: (item,) for position, item in items.items()}
-        self.dispatcher.run(ray.put((task, shared)), arguments, receive, stacked=stacked)
-
-    def search(
-        self,
-        step: work.Step,
-        shared: Any,
-        items: Mapping[int, tuple[Any, work.Result | None]],
-        receive: work.Receiver,
-    ) -> None:
-        from raypipe.distributed.tuning import tune_searches  # Tune is slow to import.
-
-        tune_searches(self.dispatcher, ray.put((step, shared)), items, receive)
 
 
 class StageActor:
@@ -70,8 +38,8 @@ class StageActor:
         def record(name: str, done: int, total: int) -> None:
             self._progress = {**self._progress, name: (done, total)}
 
-        dispatcher = Dispatcher(step.settings.device, step.settings.stack_memory_mb)
-        steps.execute(step, RayEngine(dispatcher), record)
+        engine = RayEngine(step.settings.device, step.settings.stack_memory_mb)
+        steps.execute(step, engine, record)
         return self._progress
 
     def progress(self) -> dict[str, tuple[int, int]]:
@@ -85,14 +53,13 @@ def ray_executor(
 ) -> Iterator[Callable[[steps.Step, Progress], None]]:
     """Yield a function that runs each step of `todo`, in order, in its stage's actor."""
     with ray_session(settings.workers):
-        if problem := shortfall(capacity(), settings):
-            raise ClusterError(problem)
+        watchdog = Watchdog(settings)
         # They all start now, so that later ones load their libraries while earlier ones work.
         actors = {stage: _start(stage) for stage in dict.fromkeys(step.stage for step in todo)}
         last = {step.stage: step for step in todo}
 
         def execute(step: steps.Step, progress: Progress) -> None:
-            _watch(actors[step.stage], step, progress)
+            _watch(actors[step.stage], step, progress, watchdog)
             if step is last[step.stage]:
                 ray.kill(actors.pop(step.stage))
 
@@ -112,35 +79,33 @@ def _start(stage: str) -> Any:
         num_cpus=0,
         max_concurrency=2,
         max_restarts=_RESTARTS,
-        max_task_retries=_RESTARTS,
         scheduling_strategy=here,
     )
     return options.remote(stage, storage)
 
 
-def _watch(actor: Any, step: steps.Step, progress: Progress) -> None:
-    outcome, last_feasible = actor.execute.remote(step), time.monotonic()
-    report, finished = actor.progress.remote(), False
+def _watch(actor: Any, step: steps.Step, progress: Progress, watchdog: Watchdog) -> None:
+    outcome = actor.execute.options(max_task_retries=_RESTARTS).remote(step)
+    while not ray.wait([outcome], timeout=_POLL_SECONDS)[0]:
+        with suppress(RayError):  # The actor may be starting or restarting.
+            _relay(ray.get(actor.progress.remote(), timeout=_ANSWER_SECONDS), progress)
+        watchdog.check()
     try:
-        while not finished:
-            finished = bool(ray.wait([outcome], timeout=_POLL_SECONDS)[0])
-            if finished or ray.wait([report], timeout=0)[0]:
-                for name, (done, total) in ray.get(outcome if finished else report).items():
-                    progress(name, done, total)
-                report = actor.progress.remote()
-            if (problem := shortfall(capacity(), step.settings)) is None:
-                last_feasible = time.monotonic()
-            elif time.monotonic() - last_feasible > _PATIENCE_SECONDS:
-                raise ClusterError(problem)
+        _relay(ray.get(outcome), progress)
     except RayError as error:
         raise _original(error) from error
+
+
+def _relay(counts: Mapping[str, tuple[int, int]], progress: Progress) -> None:
+    for name, (done, total) in counts.items():
+        progress(name, done, total)
 
 
 def _original(error: BaseException) -> BaseException:
     """Return what a worker raised, or say what Ray gave up on."""
     while isinstance(error, RayTaskError):
         error = error.cause
-    if isinstance(error, RayError) and not isinstance(error, RaypipeError):
+    if isinstance(error, RayError):
         return ClusterError(
             f"Ray gave up after its retries: {error}\nFinished work is kept. Run the same command "
             "again, with fewer `workers` or a lower `stack_memory_mb` if memory ran out."

@@ -1,46 +1,85 @@
-"""What the cluster has, what its autoscaler can add, and whether that is enough."""
+"""What a task asks for, what the cluster has, and whether waiting for a node can ever help."""
 
+import time
 from typing import NamedTuple
 
-import ray
-from ray._private.state import state
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from raypipe.config import ClusterSettings
+from raypipe.errors import ClusterError
+
+# How long a run goes on with no node that can take its tasks, in seconds.
+_REFUSED_BY_AUTOSCALER, _NODES_LOST, _NODES_STARTING = 30, 300, 1800
 
 
-class Capacity(NamedTuple):
-    """The cluster at its largest. `node_memory` is that of its largest worker, in bytes."""
+class Survey(NamedTuple):
+    """The cluster now. Ray does not tell what an autoscaler could start, only what it refuses.
 
-    cpus: int
-    gpus: int
-    node_memory: float
+    Attributes
+    ----------
+    nodes
+        The resources of each live node.
+    elastic
+        Whether an autoscaler launched the cluster.
+    refused
+        The requests that it can place nowhere, while it has no node on the way.
+    """
+
+    nodes: list[dict[str, float]]
+    elastic: bool
+    refused: list[dict[str, float]]
+
+    def total(self, resource: str) -> int:
+        """Return the amount of `resource` on all live nodes."""
+        return int(sum(node.get(resource, 0) for node in self.nodes))
+
+    def can_run(self, request: dict[str, int]) -> bool:
+        """Return whether some live node is large enough for `request`."""
+        return any(all(node.get(r, 0) >= n for r, n in request.items()) for node in self.nodes)
 
 
-def capacity() -> Capacity:
-    """Return the most that the cluster has now or can start."""
-    present = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    startable = state.get_max_resources_from_cluster_config() or {}
-    cpus, gpus = (
-        int(max(sum(node.get(name, 0) for node in present), startable.get(name, 0)))
-        for name in ("CPU", "GPU")
+def survey() -> Survey:
+    """Ask the cluster for its state."""
+    reply = GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status(60))
+    nodes = [n for n in reply.cluster_resource_state.node_states if n.status != NodeStatus.DEAD]
+    scaling = reply.autoscaling_state
+    starting = scaling.pending_instances or scaling.pending_instance_requests
+    return Survey(
+        [dict(node.total_resources) for node in nodes],
+        any(node.instance_id for node in nodes),
+        []
+        if starting
+        else [dict(r.resources_bundle) for r in scaling.infeasible_resource_requests],
     )
-    memories = [node.get("memory", 0) for node in present if node.get("CPU")]
-    # A node's memory is known for certain only once it has started.
-    return Capacity(cpus, gpus, float("inf") if startable else max(memories, default=0))
 
 
-def shortfall(available: Capacity, settings: ClusterSettings) -> str | None:
-    """Return why no node could ever run a task, or None if one could."""
-    if available.cpus == 0:
-        return "The Ray cluster has no CPU for tasks and cannot start one. Add a worker node."
-    if settings.device == "gpu" and available.gpus == 0:
-        return (
-            "`device: gpu` is set, but the Ray cluster has no GPU and cannot start one. "
-            "Add a GPU node, or set `device: auto`."
+class Watchdog:
+    """Turns a wait that cannot end into a `ClusterError`, at once if the cluster is fixed."""
+
+    def __init__(self, settings: ClusterSettings) -> None:
+        self._request = {"CPU": 1, "memory": settings.stack_memory_mb << 20}
+        if settings.device == "gpu":
+            self._request["GPU"] = 1
+        self._last_able = self._last_hopeful = time.monotonic()
+        if not (state := survey()).elastic and not state.can_run(self._request):
+            raise self._error(state)
+
+    def check(self) -> None:
+        """Raise if tasks have had nowhere to run for too long."""
+        state, now = survey(), time.monotonic()
+        if state.can_run(self._request):
+            self._last_able = self._last_hopeful = now
+        elif self._request not in state.refused or not state.elastic:
+            self._last_hopeful = now
+        patience = _NODES_STARTING if state.elastic else _NODES_LOST
+        if now - self._last_able > patience or now - self._last_hopeful > _REFUSED_BY_AUTOSCALER:
+            raise self._error(state)
+
+    def _error(self, state: Survey) -> ClusterError:
+        gpu, megabytes = "GPU" in self._request, self._request["memory"] >> 20
+        return ClusterError(
+            f"A task needs a CPU{', a GPU' if gpu else ''} and {megabytes} MiB of memory, but the "
+            f"Ray cluster has no such node{' and does not start one' if state.elastic else ''}. "
+            f"Add one{', set `device: auto`' if gpu else ''} or lower `stack_memory_mb`."
         )
-    if settings.stack_memory_mb << 20 > available.node_memory:
-        return (
-            f"`stack_memory_mb` is {settings.stack_memory_mb}, but the largest node has "
-            f"{available.node_memory / 2**20:.0f} MiB for tasks. Lower it."
-        )
-    return None

@@ -2,16 +2,18 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
 
 from raypipe.errors import ClusterError, InputError
 from raypipe.stages.hardware import ONE_THREAD
@@ -25,14 +27,19 @@ def ray_session(workers: int | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    with ExitStack() as stack:
-        stack.callback(ray.shutdown)
-        # A job's entrypoint has RAY_ADDRESS set too.
-        if address := os.environ.get("RAY_ADDRESS"):
-            _join(address)
-        else:
-            stack.enter_context(_embedded(workers))
-        yield
+    address = os.environ.get("RAY_ADDRESS")  # A job's entrypoint has it set too.
+    with tempfile.TemporaryDirectory(prefix="raypipe-", ignore_cleanup_errors=True) as home:
+        # Ray keeps the first token that a process reads, which may be another cluster's.
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            if address:
+                _join(address)
+            else:
+                _start(Path(home), workers)
+            yield
+        finally:
+            ray.shutdown()
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 def embedded_environment(home: Path) -> dict[str, str]:
@@ -52,23 +59,19 @@ def embedded_environment(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds 127.0.0.1, on Linux too.
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_task_oom_retries": "3",
     }
 
 
-@contextmanager
-def _embedded(workers: int | None) -> Iterator[None]:
-    with tempfile.TemporaryDirectory(prefix="raypipe-", ignore_cleanup_errors=True) as home:
-        # Ray read the loopback switch on import. The caller gets its environment back after start.
-        with (
-            patch.dict(os.environ, embedded_environment(Path(home))),
-            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        ):
-            ray.init("local", num_cpus=workers, include_dashboard=False, **_QUIET)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+def _start(home: Path, workers: int | None) -> None:
+    # Ray read the loopback switch on import. The caller gets its environment back after the start.
+    with (
+        patch.dict(os.environ, embedded_environment(home)),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        ray.init("local", num_cpus=workers, include_dashboard=False, **_QUIET)
 
 
 def _join(address: str) -> None:

@@ -1,4 +1,4 @@
-"""Fan work out as Ray tasks, to CPUs and GPUs at once."""
+"""The Ray engine: work fans out as tasks, to CPUs and GPUs at once."""
 
 import os
 from collections import deque
@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from threadpoolctl import threadpool_limits
 
-from raypipe.distributed.resources import capacity
+from raypipe.distributed.resources import survey
 from raypipe.stages.hardware import ONE_THREAD, torch_device
-from raypipe.stages.work import Receiver, Result
+from raypipe.stages.work import Receiver, Result, Step, Task, Work
 
 _WINDOW = 4096  # Pending tasks are all that an autoscaler sees, so this suits the largest cluster.
 _RETRIES = 10  # Of a task whose worker or node died. An exception is never retried.
@@ -26,63 +26,76 @@ def confine_to_one_thread() -> None:
 
 
 @ray.remote(max_retries=_RETRIES, scheduling_strategy="DEFAULT")
-def _run(job: tuple[Any, Any], arguments: tuple[Any, ...], device: str) -> Result:
+def raypipe_task(job: tuple[Task, Any], item: Any, device: str) -> Result:
+    """Run one item."""
     confine_to_one_thread()
-    function, shared = job
-    return function(shared, *arguments, torch_device(device))
+    task, shared = job
+    return task(shared, item, torch_device(device))
 
 
 @dataclass(frozen=True)
-class Dispatcher:
-    """Submits tasks for the settings `device` and `stack_memory_mb`."""
+class RayEngine:
+    """The `work.Engine` of a cluster, for the settings of the same names."""
 
     device: str
     stack_memory_mb: int
 
-    def run(
-        self,
-        job: ray.ObjectRef,
-        items: Mapping[int, tuple[Any, ...]],
-        receive: Receiver,
-        *,
-        stacked: bool,
+    def map(
+        self, task: Task, shared: Any, items: Mapping[int, Any], receive: Receiver, *, stacked: bool
     ) -> None:
-        """Call ``function(shared, *item, device)`` for each item, `job` holding the first two.
+        """Run the items, CPUs working from the front of the list and GPUs from its end.
 
-        CPUs work from the front of the list and GPUs from its end. Where they meet, an item is
-        asked of both and the first answer counts, so nothing waits for a GPU that never starts.
+        Where they meet, an item is asked of both and the first answer counts, so nothing waits for
+        a GPU that never starts.
         """
-        gpus = capacity().gpus if stacked and self.device != "cpu" else 0
-        windows = {"cpu": _WINDOW, "auto": 2 * gpus}
-        if stacked and self.device == "gpu":
-            windows = {"gpu": _WINDOW}
-        queues = {
-            kind: deque(items if kind != "auto" else reversed(list(items))) for kind in windows
-        }
-        running: dict[str, dict[int, ray.ObjectRef]] = {kind: {} for kind in windows}
+        job, windows = ray.put((task, shared)), self._windows(stacked)
+        queues = {device: deque(items) for device in windows}
+        running: dict[str, dict[int, ray.ObjectRef]] = {device: {} for device in windows}
         positions: dict[ray.ObjectRef, int] = {}
         todo = set(items)
         try:
             while todo:
-                for kind in sorted(windows):  # GPUs first: their tasks need a free CPU too.
-                    while queues[kind] and len(running[kind]) < windows[kind]:
-                        if (position := queues[kind].popleft()) in todo:
-                            task = self._submit(job, items[position], kind)
-                            running[kind][position], positions[task] = task, position
+                for device, queue in queues.items():
+                    while queue and len(running[device]) < windows[device]:
+                        position = queue.pop() if device == "auto" else queue.popleft()
+                        if position in todo:
+                            future = self._submit(job, items[position], device)
+                            running[device][position], positions[future] = future, position
                 (finished,), _ = ray.wait(list(positions))
                 position = positions[finished]
-                for tasks in running.values():
-                    if (task := tasks.pop(position, None)) is not None:
-                        del positions[task]
-                        if task != finished:
-                            ray.cancel(task)
+                for future in [f.pop(position) for f in running.values() if position in f]:
+                    del positions[future]
+                    if future != finished:
+                        ray.cancel(future)
                 todo.remove(position)
                 receive(position, ray.get(finished))
         finally:
-            for task in positions:
-                ray.cancel(task)
+            for future in positions:
+                ray.cancel(future)
 
-    def _submit(self, job: ray.ObjectRef, item: tuple[Any, ...], device: str) -> ray.ObjectRef:
+    def search(
+        self,
+        step: Step,
+        shared: Any,
+        items: Mapping[int, tuple[Any, Result | None]],
+        receive: Receiver,
+    ) -> None:
+        """Run each item as a Tune trial."""
+        from raypipe.distributed.tuning import tune_searches  # Tune is slow to import.
+
+        tune_searches(step, shared, items, receive, Work(self))
+
+    def _windows(self, stacked: bool) -> dict[str, int]:
+        """Return the most pending tasks by device. GPUs come first, as they need a free CPU too."""
+        if not stacked or self.device == "cpu":
+            return {"cpu": _WINDOW}
+        if self.device == "gpu":
+            return {"gpu": _WINDOW}
+        # A request for one GPU more than there are makes an autoscaler add some, if it can.
+        state = survey()
+        return {"auto": 2 * state.total("GPU") + state.elastic, "cpu": _WINDOW}
+
+    def _submit(self, job: ray.ObjectRef, item: Any, device: str) -> ray.ObjectRef:
         # Asking for the GPU here, not in the decorator, lets a worker keep torch loaded.
         request = {"num_gpus": int(device != "cpu"), "memory": self.stack_memory_mb << 20}
-        return _run.options(num_cpus=1, **request).remote(job, item, device)
+        return raypipe_task.options(num_cpus=1, **request).remote(job, item, device)

@@ -1,7 +1,7 @@
 """Run searches as Ray Tune trials.
 
-A trial only steps its search. The fitting of each round is a task like any other, so it goes to the
-same warm workers, CPU or GPU, and survives their death in the same way.
+A trial only asks and tells. The fits of each round are tasks like any other, so they go to the same
+warm workers, CPU or GPU, and survive their death in the same way.
 """
 
 import os
@@ -14,11 +14,9 @@ import ray
 from ray import tune
 from ray.exceptions import RayActorError
 
-from raypipe.distributed.resources import capacity
-from raypipe.distributed.tasks import Dispatcher
-from raypipe.stages.work import Receiver, Result
+from raypipe.stages.work import Receiver, Result, Step, Work
 
-_ATTEMPTS, _MAX_TRIALS_AT_ONCE = 4, 16
+_ATTEMPTS, _TRIALS_AT_ONCE = 4, 4
 Searches = Mapping[int, tuple[Any, Result | None]]
 
 
@@ -31,21 +29,17 @@ class _Box:
 
 class _Trial(tune.Trainable):
     def setup(  # type: ignore[override]
-        self, config: dict[str, int], context: tuple[Dispatcher, ray.ObjectRef, Searches]
+        self, config: dict[str, int], context: tuple[Step, Any, Searches, Work]
     ) -> None:
-        self.dispatcher, self.job, self.searches = context
+        self.advance, self.shared, self.searches, self.work = context
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, int]) -> bool:
-        self.position = new_config["position"]
-        self.item, self.state = self.searches[self.position]
+        self.item, self.state = self.searches[new_config["position"]]
         return True
 
     def step(self) -> dict[str, Any]:
-        results: dict[int, Result] = {}
-        item = {self.position: (self.item, self.state)}
-        self.dispatcher.run(self.job, item, results.__setitem__, stacked=True)
-        self.state = results[self.position]
+        self.state = self.advance(self.shared, self.item, self.state, self.work)
         return {"box": _Box(self.state), "done": self.state["done"]}
 
 
@@ -74,12 +68,14 @@ class _Relay(tune.Callback):
 
 
 def tune_searches(
-    dispatcher: Dispatcher, job: ray.ObjectRef, searches: Searches, receive: Receiver
+    step: Step, shared: Any, searches: Searches, receive: Receiver, work: Work
 ) -> None:
     """Step every search until it is done. One whose trial died goes on from its last round."""
     relay = _Relay(searches, receive)
     for attempt in range(1, _ATTEMPTS + 1):
-        errors = _fit(dispatcher, job, relay)
+        errors = _fit(
+            tune.with_parameters(_Trial, context=(step, shared, dict(relay.open), work)), relay
+        )
         if relay.error is not None:
             raise relay.error
         if not relay.open:
@@ -90,19 +86,17 @@ def tune_searches(
     raise RuntimeError("Ray Tune ended before its trials had")
 
 
-def _fit(dispatcher: Dispatcher, job: ray.ObjectRef, relay: _Relay) -> list[Exception]:
-    at_once = min(capacity().cpus, _MAX_TRIALS_AT_ONCE) or 1
+def _fit(trainable: Any, relay: _Relay) -> list[Exception]:
     os.environ.update(
-        TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_MAX_PENDING_TRIALS_PG=str(at_once)
+        TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_MAX_PENDING_TRIALS_PG=str(_TRIALS_AT_ONCE)
     )
-    trainable = tune.with_parameters(_Trial, context=(dispatcher, job, dict(relay.open)))
     # Trials stay on this node and hold no CPU, which they would never lend to their own tasks.
     here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     with tempfile.TemporaryDirectory(prefix="raypipe-tune-") as scratch:
         tuner = tune.Tuner(
             tune.with_resources(trainable, tune.PlacementGroupFactory([here])),
             param_space={"position": tune.grid_search(list(relay.open))},
-            tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=at_once),
+            tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=_TRIALS_AT_ONCE),
             run_config=tune.RunConfig(
                 name=Path(scratch).name,
                 storage_path=scratch,

@@ -95,7 +95,10 @@ _STACK_COST, _UPDATE_COST, _FEATURE_COST, _UNIT_COST = 2e6, 10, 4, 20
 
 
 def plan_stacks(jobs: Sequence[Job], memory_bytes: int) -> list[list[int]]:
-    """Group the positions of `jobs` into stacks that fit in memory and waste little on padding."""
+    """Group the positions of `jobs` into stacks that fit in memory and waste little on padding.
+
+    The slowest stack comes first, so that no worker is left with it at the end.
+    """
     alike: dict[tuple[int, int, int], list[int]] = defaultdict(list)
     for position, job in enumerate(jobs):
         alike[job.batch_size, len(job.train), len(job.monitor)].append(position)
@@ -106,8 +109,12 @@ def plan_stacks(jobs: Sequence[Job], memory_bytes: int) -> list[list[int]]:
             members = np.array(positions)[group]
             size = bytes_per_model(*shapes[members].max(axis=0), n_rows=sum(rows))
             n_stacks = math.ceil(len(members) / max(1, memory_bytes // size))
-            stacks += [part.tolist() for part in np.array_split(members, n_stacks)]
-    return stacks
+            step = _STACK_COST + len(members) / n_stacks * _step_cost(
+                shapes[members].max(0), batch_size
+            )
+            time = step * rows[0] / batch_size * max(jobs[i].max_epochs for i in members)
+            stacks += [(time, part.tolist()) for part in np.array_split(members, n_stacks)]
+    return [stack for _, stack in sorted(stacks, reverse=True)]
 
 
 def bytes_per_model(features: np.ndarray, units: np.ndarray, *, n_rows: int) -> float:
@@ -115,17 +122,18 @@ def bytes_per_model(features: np.ndarray, units: np.ndarray, *, n_rows: int) -> 
     return 4 * float(20 * features @ units + n_rows * (4 * features.sum() + 8 * units.sum()))
 
 
+def _step_cost(shape: np.ndarray, batch_size: int) -> np.ndarray:
+    features, units = shape[..., 0, :], shape[..., 1, :]
+    per_sample = _FEATURE_COST * features + _UNIT_COST * units
+    return (features * units * (batch_size + _UPDATE_COST) + batch_size * per_sample).sum(-1)
+
+
 def _merge_by_shape(shapes: np.ndarray, batch_size: int) -> list[np.ndarray]:
     """Join groups, the cheapest pair first, while the padding costs less than a stack does."""
 
-    def step_cost(shape: np.ndarray) -> np.ndarray:
-        features, units = shape[..., 0, :], shape[..., 1, :]
-        per_sample = _FEATURE_COST * features + _UNIT_COST * units
-        return (features * units * (batch_size + _UPDATE_COST) + batch_size * per_sample).sum(-1)
-
     def padding_costs(i: int) -> np.ndarray:
-        joined = step_cost(np.maximum(padded, padded[i])) * (counts + counts[i])
-        apart = step_cost(padded) * counts
+        joined = _step_cost(np.maximum(padded, padded[i]), batch_size) * (counts + counts[i])
+        apart = _step_cost(padded, batch_size) * counts
         costs = np.where(counts > 0, joined - apart - apart[i], np.inf)
         costs[i] = np.inf
         return costs

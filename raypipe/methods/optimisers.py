@@ -36,7 +36,7 @@ class StackedOptimiser:
         self._mean, self._square = moments
         self._square_rates = rates.new_tensor(_SQUARE_RATES)[kinds, None]
         self._floor = rates.new_tensor(1e-16)
-        self._upcoming: list[tuple[Tensor, ...]] = []
+        self._upcoming: list[tuple[Tensor, Tensor]] = []
         self.gradient, self._scratch = torch.empty_like(moments)
 
     @classmethod

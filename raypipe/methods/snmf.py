@@ -18,6 +18,7 @@ from torch import Tensor
 _PASSES = 4
 _CHECK_EVERY = 5
 _MAX_REVIVALS = 10
+_CALM_STEPS = 3  # Momentum from a new component's first, large steps would carry it past zero.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Factorisations:
     @property
     def complete(self) -> np.ndarray:
         """Whether each run ended with all its components in use."""
-        return self.coefficients.any(axis=2).all(axis=1)
+        return self.coefficients.max(axis=2).min(axis=1) > 0
 
     def labels(self, *, unit_basis: bool) -> np.ndarray:
         """Return each sample's largest component in each run, shape ``(n_runs, n_samples)``.
@@ -133,7 +134,7 @@ def _start(data: Tensor, k: int, seeds: Sequence[int]) -> _Runs:
         basis_ahead=basis.clone(),
         coefficients_ahead=coefficients.clone(),
         labels=torch.zeros_like(coefficients[:1], dtype=torch.long),
-        streak=torch.zeros_like(basis[:1, :, :1]),
+        streak=torch.full_like(basis[:1, :, :1], -_CALM_STEPS),
         revivals=torch.zeros_like(position),
         position=position,
     )
@@ -167,7 +168,7 @@ def _iterate(runs: _Runs, data: Tensor, data_t: Tensor, beta: float) -> Tensor:
     velocity = torch.sub(basis, runs.basis, out=runs.basis)
     downhill = (velocity * step).sum(dim=(0, 2), keepdim=True) >= 0
     runs.streak = (runs.streak + 1) * downhill
-    momentum = runs.streak / (runs.streak + 2)
+    momentum = 1 - 2 / (runs.streak.clamp_min(0) + 2)
     runs.basis_ahead = torch.addcmul(basis, velocity, momentum, out=velocity)
     velocity = torch.sub(coefficients, runs.coefficients, out=runs.coefficients)
     runs.coefficients_ahead = torch.addcmul(coefficients, velocity, momentum, out=velocity)
@@ -205,15 +206,15 @@ def _settled(runs: _Runs, step: Tensor, tolerance: float) -> Tensor:
 def _revive(runs: _Runs, data: Tensor) -> Tensor:
     """Point one dead component per run at a badly fitted sample. Return the runs that changed."""
     dead = (runs.coefficients.amax(dim=2) == 0) | (runs.basis.amax(dim=2) == 0)
-    ailing = dead.any(dim=0) & (runs.revivals[0] < _MAX_REVIVALS)
+    ailing = dead.any(dim=0) & (runs.revivals[0] < len(dead) + _MAX_REVIVALS)
     if not ailing.any():
         return ailing
     run = ailing.nonzero()[:, 0]
     basis, coefficients = runs.basis[:, run], runs.coefficients[:, run]
     fitted = torch.bmm(_gram(basis), coefficients.transpose(0, 1)).transpose(0, 1)
     error = data.square().sum(0) + (coefficients * (fitted - 2 * basis @ data)).sum(0)
-    # Each attempt takes the next worst sample.
-    rank = runs.revivals[0, run, None] % data.shape[1]
+    # Once every component could have had its turn, each attempt takes the next worst sample.
+    rank = (runs.revivals[0, run, None] - len(dead)).clamp(0, data.shape[1] - 1)
     sample = error.argsort(dim=1, descending=True, stable=True).gather(1, rank)[:, 0]
     weights = coefficients[:, torch.arange(len(run), device=data.device), sample]
     residual = (data.T[sample] - (basis * weights[:, :, None]).sum(0)).clamp_min(0)
@@ -224,7 +225,7 @@ def _revive(runs: _Runs, data: Tensor) -> Tensor:
     )
     runs.basis[:, run] = runs.basis_ahead[:, run] = basis
     runs.coefficients_ahead[:, run] = coefficients
-    runs.streak[:, run] = 0
+    runs.streak[:, run] = -_CALM_STEPS
     runs.revivals[:, run] += 1
     return ailing
 

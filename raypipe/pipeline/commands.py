@@ -90,7 +90,9 @@ def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) 
         "assays": {name: assay.transform for name, assay in ingested.cohort.assays.items()},
     }
     steps = [cohort, outcomes, audit, embedding, clustering, evaluation]
-    record = {"inputs": [asdict(file) for file in ingested.audit.inputs]}
+    assays = {name: files.sha256(assay.path) for name, assay in study.assays.items()}
+    _require_same_assays(output, assays, cohort.output.key)
+    record = {"inputs": [asdict(file) for file in ingested.audit.inputs], "assays": assays}
     return carry_out(Plan("run", steps, settings, summary, record), output, console)
 
 
@@ -182,6 +184,18 @@ def _read(study: Study) -> tuple[Ingested, Check]:
     ingested = read_study(study, needs_pathways=needs_pathways, needs_network=study.needs_network)
     ks = candidate_ks(len(ingested.cohort.samples), study, source="the cohort")
     return ingested, Check(ingested.audit, estimate(ingested.cohort, ks, study))
+
+
+def _require_same_assays(output: Output, assays: Mapping[str, str], cohort_key: str) -> None:
+    """Refuse to let other measurements take the place of a result that people may be citing."""
+    if (current := output.current()) is None or current.artifact("cohort").key == cohort_key:
+        return
+    for name, sha256 in current.record["assays"].items():
+        if assays.get(name, sha256) != sha256:
+            raise InputError(
+                f"{output.root.uri} holds a finished run on other {name} data, and a new fit "
+                "would renumber its subtypes. Give the changed cohort an output of its own."
+            )
 
 
 def _audit_parts(ingested: Ingested) -> Parts:

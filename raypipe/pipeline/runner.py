@@ -96,7 +96,8 @@ def _inline(settings: ClusterSettings) -> Iterator[Executor]:
 
 def _files(plan: Plan) -> dict[str, bytes]:
     """Gather every artifact's tables, summary and warnings."""
-    tables, summary = {}, {"warnings": [], **plan.summary}
+    tables: dict[str, Any] = {}
+    summary = {"warnings": [], **plan.summary}
     for step in plan.steps:
         if step.output.stage not in _NOT_RESULTS:
             parts = step.output.read()

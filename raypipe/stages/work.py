@@ -12,8 +12,11 @@ Result = dict[str, Any]
 Task = Callable[[Any, Any, str], Result]
 """A module-level function of what all items share, one item and a torch device's name."""
 
-Step = Callable[[Any, Any, Result | None, str], Result]
-"""One round of a search: as `Task`, but given the last round's result, and setting ``done``."""
+Step = Callable[[Any, Any, Result | None, "Work"], Result]
+"""One round of a search, which fans its fits out and sets ``round`` and ``done`` in its result.
+
+Its arguments are what all items share, one item, the last round's result and where to do the fits.
+"""
 
 Receiver = Callable[[int, Result], None]
 """Takes an item's position and its result."""
@@ -58,7 +61,7 @@ class InlineEngine:
     ) -> None:
         for position, (item, state) in items.items():
             while state is None or not state["done"]:
-                state = step(shared, item, state, self.device)
+                state = step(shared, item, state, Work(self))
                 receive(position, state)
 
 
@@ -91,9 +94,18 @@ class Work:
         return [results[i] for i in range(len(items))]
 
     def search(
-        self, name: str, step: Step, shared: Any, items: Sequence[Any], *, rounds: int
+        self,
+        name: str,
+        step: Step,
+        shared: Any,
+        items: Sequence[Any],
+        *,
+        rounds: int,
+        spread: bool = False,
     ) -> list[Result]:
-        """Return every item's last result. A result counts its rounds so far under ``round``."""
+        """Return every item's last result, after at most `rounds` steps each."""
+        if not spread:
+            step, shared = _whole, (step, shared)
         states = self._saved(name)
 
         def report() -> None:
@@ -117,3 +129,11 @@ class Work:
     def _save(self, name: str, position: int, result: Result) -> None:
         if self.checkpoints:
             self.checkpoints.write(name, position, result)
+
+
+def _whole(shared: Any, item: Any, state: Any, work: Work) -> Result:
+    return work.map("round", _whole_task, shared, [(item, state)])[0]
+
+
+def _whole_task(shared: Any, item: Any, device: str) -> Result:
+    return shared[0](shared[1], *item, device)

@@ -36,7 +36,7 @@ def fingerprint(parts: Mapping[str, Any]) -> str:
             value = pd.util.hash_pandas_object(value, index=False).to_numpy()
         if isinstance(value, np.ndarray):
             digest.update(f"{name}{value.dtype}{value.shape}".encode())
-            digest.update(np.ascontiguousarray(value))
+            digest.update(np.ascontiguousarray(value).data)
         else:
             digest.update(json.dumps([name, value], sort_keys=True).encode())
     return digest.hexdigest()[:20]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from raypipe.errors import InputError, StorageError
@@ -65,6 +66,8 @@ class Output:
 
     def __init__(self, uri: str | os.PathLike[str]) -> None:
         self.root = Location.of(uri)
+        if Path(self.root.uri).is_file():
+            raise InputError(f"{self.root.uri} is a file, and the output must be a folder.")
         self.store, self.results = self.root.child("raypipe-store"), self.root.child("results")
 
     def version(self, name: str) -> Version | None:

@@ -45,6 +45,13 @@ def effort(settings: ClusterSettings) -> tuple[int, int]:
     return settings.runs or RUNS[settings.protocol], permutations
 
 
+def given_betas(settings: ClusterSettings) -> Sequence[float]:
+    """Return the values of β to try, or none if one is to be scaled to the data."""
+    if (beta := settings.beta) is not None:
+        return sorted(set(beta)) if isinstance(beta, list) else [beta]
+    return PAPER_BETAS if settings.protocol == "paper" else []
+
+
 def partition(
     profiles: pd.DataFrame, ks: Sequence[int], settings: ClusterSettings, work: Work
 ) -> dict[int, Partition]:
@@ -52,8 +59,9 @@ def partition(
     values = profiles.to_numpy(float)
     split = settings.protocol != "paper" or bool((values < 0).any())
     problem = _Problem(split_signs(values) if split else values.T, split, settings)
+    betas = given_betas(settings) or [scaled_beta(problem.matrix)]
     # The slowest work comes first, so that no worker is left with it at the end.
-    grid = list(product(sorted(ks, reverse=True), _betas(problem)))
+    grid = list(product(sorted(ks, reverse=True), betas))
 
     stacks = [stack for k, beta in grid for stack in _stacks(problem, k, beta, 0)]
     by_setting = defaultdict(list)
@@ -71,12 +79,6 @@ def partition(
             statistics = {"beta": key[1], **_against_null(cuts[key]["cophenetic"], nulls.get(key))}
             found[k] = _describe(problem, profiles.columns, by_setting[key], cuts[key], statistics)
     return found
-
-
-def _betas(problem: _Problem) -> Sequence[float]:
-    if (beta := problem.settings.beta) is not None:
-        return sorted(set(beta)) if isinstance(beta, list) else [beta]
-    return PAPER_BETAS if problem.settings.protocol == "paper" else [scaled_beta(problem.matrix)]
 
 
 def _stacks(problem: _Problem, k: int, beta: float, permutation: int) -> list[_Stack]:

@@ -10,10 +10,11 @@ from raypipe.config import Settings
 from raypipe.data.cohort import Cohort
 from raypipe.errors import FitError
 from raypipe.methods import pathway_encoder
-from raypipe.methods.autoencoder_fits import Job, plan_stacks
+from raypipe.methods.autoencoder_fits import plan_stacks
 from raypipe.stages.embeddings import Embedded, Fit
 from raypipe.stages.embeddings.pathme_problem import Problem, standardised
-from raypipe.stages.work import Result, Work
+from raypipe.stages.embeddings.pathme_tasks import fit_stack
+from raypipe.stages.work import Work
 
 
 def fit(cohort: Cohort, settings: Settings, work: Work) -> Fit:
@@ -70,21 +71,6 @@ def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Emb
     deviations = np.column_stack([e.deviations(inputs) for e in pathway_encoder.unpack(model)])
     scores = np.tanh(model["centre"] + deviations)
     return Embedded(model["pathways"], scores, deviations * model["profile_scale"])
-
-
-def fit_stack(problem: Problem, jobs: list[Job], device: str) -> Result:
-    """Train one stack, and return its encoders with what is known of each."""
-    from raypipe.methods.autoencoder_training import train  # Only workers need torch.
-
-    trained = train(problem.values, jobs, problem.training, device)
-    encoders = [encoder.calibrated(problem.values) for encoder in trained.encoders(jobs)]
-    facts = []
-    for encoder, error, curve in zip(encoders, trained.errors, trained.curves, strict=True):
-        weights = problem.training.assay_weights
-        sd, loadings = pathway_encoder.loadings(encoder, problem.values, weights)
-        curve = curve[~np.isnan(curve)].tolist()
-        facts.append({"error": error, "sd": sd, "loadings": loadings.tolist(), "curve": curve})
-    return {**pathway_encoder.pack(encoders), "facts": facts}
 
 
 def _tables(

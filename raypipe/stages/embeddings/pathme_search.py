@@ -16,10 +16,11 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from raypipe.methods.autoencoder_fits import OPTIMISERS, Job, plan_stacks
 from raypipe.methods.seeds import derive_seed
 from raypipe.stages.embeddings.pathme_problem import Problem, budget
+from raypipe.stages.embeddings.pathme_tasks import validate_stack
 from raypipe.stages.search import ask
 from raypipe.stages.work import Result, Work
 
-_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_TRIAL = 4, 6, 16
+_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_TRIAL = 4, 6, 100
 
 
 class Study(NamedTuple):
@@ -65,8 +66,11 @@ def choose(problem: Problem, work: Work) -> tuple[dict[str, dict[str, Any]], pd.
 
     trials = plan_trials(problem)
     rounds = math.ceil(evaluations / _round_size(problem))
-    states = work.search("searching settings", search_round, problem, trials, rounds=rounds)
-    chosen, rows = {}, []
+    states = work.search(
+        "searching settings", search_round, problem, trials, rounds=rounds, spread=True
+    )
+    chosen: dict[str, dict[str, Any]] = {}
+    rows = []
     for trial, state in zip(trials, states, strict=True):
         for study, history in zip(trial, state["histories"], strict=True):
             chosen |= dict.fromkeys(study.pathways, min(history, key=lambda row: row["loss"]))
@@ -81,13 +85,14 @@ def plan_trials(problem: Problem) -> list[list[Study]]:
         groups = _split(names, math.ceil(len(names) / _STUDIES_PER_TRIAL))
         return [[Study(name, [name], [name]) for name in group] for group in groups]
     bands = _split(names, min(_BANDS, math.ceil(len(names) / (2 * _PATHWAYS_PER_BAND))))
-    return [
-        [Study(f"size band {i}", [p[len(p) // 2] for p in _split(band, _PATHWAYS_PER_BAND)], band)]
+    studies = [
+        Study(f"size band {i}", [p[len(p) // 2] for p in _split(band, _PATHWAYS_PER_BAND)], band)
         for i, band in enumerate(bands, 1)
     ]
+    return [studies]
 
 
-def search_round(problem: Problem, trial: list[Study], state: Result | None, device: str) -> Result:
+def search_round(problem: Problem, trial: list[Study], state: Result | None, work: Work) -> Result:
     """Ask every study of a trial for proposals, cross-validate them all, and record the errors."""
     state = state or {"round": 0, "histories": [[] for _ in trial]}
     histories = [list(history) for history in state["histories"]]
@@ -98,21 +103,19 @@ def search_round(problem: Problem, trial: list[Study], state: Result | None, dev
         for study, history in zip(trial, histories, strict=True)
         for point in _propose(problem, study, history, n_points)
     ]
-    outcomes = fit_all(problem, [job for *_, jobs in proposals for job in jobs], device)
+    outcomes = fit_all(problem, [job for *_, jobs in proposals for job in jobs], work)
     for history, point, jobs in proposals:
         (error, epochs), outcomes = outcomes[: len(jobs)].mean(axis=0), outcomes[len(jobs) :]
         history.append({**point, "loss": float(error), "epochs": math.ceil(epochs)})
     return {"round": state["round"] + 1, "done": n_points == remaining, "histories": histories}
 
 
-def fit_all(problem: Problem, jobs: list[Job], device: str) -> np.ndarray:
+def fit_all(problem: Problem, jobs: list[Job], work: Work) -> np.ndarray:
     """Return each job's lowest held-out error and its epoch, shape ``(n_jobs, 2)``."""
-    from raypipe.methods.autoencoder_training import train  # Only workers need torch.
-
+    stacks = plan_stacks(jobs, problem.memory_bytes)
+    results = work.map("folds", validate_stack, problem, [[jobs[i] for i in s] for s in stacks])
     outcomes = np.empty((len(jobs), 2))
-    for stack in plan_stacks(jobs, problem.memory_bytes):
-        trained = train(problem.values, [jobs[i] for i in stack], problem.training, device)
-        outcomes[stack] = np.column_stack([trained.errors, trained.epochs])
+    outcomes[np.concatenate(stacks)] = np.concatenate([result["outcomes"] for result in results])
     return outcomes
 
 

@@ -1,0 +1,114 @@
+"""The private Ray that a run starts when no cluster is named."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import raypipe
+from raypipe.errors import ClusterError
+from tests.support.processes import alive, command, family, kill_family, wait_for
+from tests.support.runs import assert_same, saved_tasks
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture
+def start(small_study, brief, tmp_path):
+    drivers = []
+
+    def launch(environment=os.environ, **settings):
+        arguments = command("run", small_study, "--out", tmp_path, **brief, **settings)
+        drivers.append(
+            subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=environment)
+        )
+        return drivers[-1]
+
+    yield launch
+    for driver in drivers:
+        kill_family(driver)
+
+
+def test_one_worker_gives_the_inline_result_and_ray_keeps_to_this_machine(
+    start, undisturbed, tmp_path
+):
+    # The settings are read from Ray's own processes, and the folder must be one that raypipe made.
+    driver = start({**os.environ, "OMP_NUM_THREADS": "8"}, workers=1)
+    (raylet,) = wait_for(lambda: family(driver, "raylet/raylet"), "the raylet")
+    settings = raylet.environ()
+    assert Path(settings["HOME"]).name.startswith("raypipe-")
+    assert (Path(settings["HOME"]) / "ray_bootstrap_config.yaml").read_text() == "{}\n"
+    assert (
+        settings["RAY_USAGE_STATS_ENABLED"] == settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    )
+    assert (settings["RAY_AUTH_MODE"], settings["OMP_NUM_THREADS"]) == ("token", "1")
+    addresses, members = set(), set()
+
+    def finished():
+        members.update(family(driver))
+        for process in members:
+            with suppress(psutil.Error):
+                sockets = process.net_connections("inet")
+                addresses.update(end.ip for s in sockets for end in (s.laddr, s.raddr) if end)
+        with suppress(subprocess.TimeoutExpired):
+            driver.wait(0.5)
+        return driver.returncode is not None
+
+    wait_for(finished, "the run", 600)
+
+    assert driver.returncode == 0, driver.stderr.read()
+    assert addresses
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+    wait_for(lambda: not any(map(alive, members)), "Ray to end")
+    assert_same(tmp_path, undisturbed)
+
+
+def test_two_workers_give_it_too_while_workers_trials_and_actors_are_killed(
+    start, undisturbed, tmp_path
+):
+    driver = start(workers=2)
+
+    def kill(title):
+        wait_for(lambda: family(driver, title), title)[0].kill()
+
+    kill("ray::raypipe_task")
+    wait_for(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
+    kill("ray::_Trial")
+    wait_for(lambda: saved_tasks(tmp_path), "a stack of sparse NMF runs")
+    kill("ray::StageActor.execute")
+    kill("ray::raypipe_task")
+
+    message = driver.communicate()[1]
+    assert driver.returncode == 0, message
+    assert_same(tmp_path, undisturbed)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_driver_leaves_no_process_and_its_run_resumes(start, undisturbed, tmp_path, how):
+    driver = start(workers=2)
+    wait_for(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
+    members = family(driver)
+
+    driver.send_signal(how)
+
+    assert "Traceback" not in driver.communicate()[1]
+    wait_for(lambda: not any(map(alive, members)), "Ray to end")
+    if how == signal.SIGINT:
+        assert (driver.returncode, raypipe.status(tmp_path)["state"]) == (130, "interrupted")
+    assert start(engine="inline").wait() == 0
+    assert_same(tmp_path, undisturbed)
+
+
+def test_impossible_requests_are_errors_and_leave_the_caller_able_to_start_again(
+    small_study, tmp_path
+):
+    before = dict(os.environ)
+    for _ in range(2):
+        with pytest.raises(ClusterError, match="100000000 MiB of memory"):
+            raypipe.run(small_study, tmp_path, quiet=True, stack_memory_mb=10**8)
+    assert dict(os.environ) == before

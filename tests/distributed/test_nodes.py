@@ -1,0 +1,162 @@
+"""Clusters of several nodes, all on this machine."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import raypipe
+from raypipe.storage.output import Output
+from tests.support.cluster import Cluster
+from tests.support.processes import cli, command, family, kill_family, wait_for
+from tests.support.runs import assert_same, saved_tasks
+
+pytestmark = pytest.mark.ray
+ROOT = Path(__file__).parents[2]
+
+# Reports where each of many short tasks ran, and what the cluster is still asked for afterwards.
+PROBE = """
+import json, time, ray, threadpoolctl
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from raypipe.distributed.session import ray_session
+from raypipe.distributed.tasks import RayEngine
+from raypipe.stages.work import Work
+
+def where(shared, item, device):
+    import numpy, threadpoolctl
+    time.sleep(0.2)
+    threads = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+    return {"gpus": len(ray.get_gpu_ids()), "threads": threads}
+
+def demand():
+    return len(get_cluster_resource_state(internal_kv_get_gcs_client()).pending_resource_requests)
+
+with ray_session(None):
+    work, found = Work(RayEngine("auto", 16)), {}
+    for attempt in range(20):
+        found["stacked"] = work.map("stacked", where, None, range(30))
+        if {task["gpus"] for task in found["stacked"]} == {0, 1}:
+            break
+    found["plain"] = work.map("plain", where, None, range(6), stacked=False)
+    for second in range(30):
+        found["demand"] = demand()
+        time.sleep(found["demand"] and 1)
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture
+def cluster():
+    nodes = Cluster()
+    yield nodes
+    nodes.stop()
+
+
+def run_on(cluster, arguments, **environment):
+    return subprocess.run(
+        list(map(str, arguments)),
+        env=cluster.client_environment | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def test_submitted_jobs_run_from_s3_to_s3_and_fail_when_they_should(
+    cluster, s3_server, s3_uri, small_simulation, brief, undisturbed
+):
+    study, out = small_simulation.write(f"{s3_uri}/in"), f"{s3_uri}/my run; $(x)"
+    plain = dict(cluster.environment)
+    cluster.environment |= s3_server.environment  # Only the head can reach S3.
+    cluster.start_head()
+    cluster.environment = plain
+    cluster.add_worker(), cluster.add_worker()
+
+    def submit(script, *arguments):
+        dashboard = f"http://127.0.0.1:{cluster.dashboard}"
+        return run_on(cluster, [ROOT / "jobs" / script, *arguments], RAY_ADDRESS=dashboard)
+
+    job = submit("run.sh", study, out, *command(**brief)[1:])
+    failed = submit("run.sh", f"{s3_uri}/absent.yaml", out)
+    options = "--patients 40 --pathways 8 --methods pca --seeds 2 --protocol quick"
+    sweep = submit("sweep.sh", f"{s3_uri}/sweep", *options.split())
+
+    assert job.returncode == 0, job.stdout
+    assert_same(out, undisturbed)
+    assert failed.returncode == 1
+    assert "absent.yaml" in failed.stdout
+    assert sweep.returncode == 0, sweep.stdout
+    assert pd.read_csv(f"{s3_uri}/sweep/sweep.tsv", sep="\t")["seed"].tolist() == [0, 1]
+    root, secret = Output(out).root, s3_server.secret.encode()
+    stored = [root._filesystem.cat_file(path) for path in root._filesystem.find(root.uri)]
+    logs = [log.read_bytes() for log in cluster.folder.glob("session_latest/logs/*.*")]
+    assert len(stored) > 20 < len(logs)
+    assert not any(secret in content for content in (*stored, *logs, job.stdout.encode()))
+
+
+def test_a_node_added_in_mid_run_takes_over_from_one_that_is_killed(
+    cluster, small_study, brief, undisturbed, tmp_path
+):
+    cluster.start_head()
+    first = cluster.add_worker()
+    arguments = command("run", small_study, "--out", tmp_path, **brief)
+    driver = subprocess.Popen(arguments, env=cluster.client_environment, stderr=subprocess.PIPE)
+    cluster.nodes.append(driver)
+    wait_for(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
+    wait_for(lambda: family(first, "ray::raypipe_task"), "a task on the first node")
+
+    kill_family(first)
+    second = cluster.add_worker()
+
+    wait_for(lambda: family(second, "ray::raypipe_task"), "a task on the added node")
+    message = driver.communicate()[1]
+    assert driver.returncode == 0, message
+    assert_same(tmp_path, undisturbed)
+
+
+def test_a_fixed_cluster_refuses_what_it_lacks_and_a_workers_error_is_shown(
+    cluster, small_study, tmp_path
+):
+    arguments = command("run", small_study, "--out", tmp_path, protocol="quick", device="gpu")
+    cluster.start_head()
+    cluster.add_worker()
+    lacking = run_on(cluster, arguments)
+    cluster.environment["CUDA_VISIBLE_DEVICES"] = "9"
+    cluster.add_worker(gpus=1)  # Declared only, so that the worker itself fails.
+    failing = run_on(cluster, arguments)
+
+    assert lacking.returncode == 1
+    assert "needs a CPU, a GPU" in lacking.stderr
+    assert failing.returncode == 2
+    assert "Traceback" not in lacking.stderr + failing.stderr
+    assert raypipe.status(tmp_path)["state"] == "failed"
+    assert "torch finds no CUDA device" in cli("status", tmp_path).stdout
+
+
+def test_an_autoscaler_starts_cpu_and_gpu_nodes_from_zero_and_both_get_stacks(
+    cluster, small_study, tmp_path
+):
+    node = {"CPU": 1, "memory": 2**30, "object_store_memory": 10**8}
+    cluster.start_autoscaler(
+        {
+            "cpu": {"resources": node, "min_workers": 0, "max_workers": 1},
+            "gpu": {"resources": node | {"GPU": 1}, "min_workers": 0, "max_workers": 1},
+        }
+    )
+    settings = {"protocol": "quick", "stack_memory_mb": 10**7}
+
+    probe = run_on(cluster, [sys.executable, "-c", PROBE])
+    too_large = run_on(cluster, command("run", small_study, "--out", tmp_path, **settings))
+
+    assert probe.returncode == 0, probe.stderr
+    found = json.loads(probe.stdout.splitlines()[-1])
+    assert {task["gpus"] for task in found["stacked"]} == {0, 1}
+    assert {task["gpus"] for task in found["plain"]} == {0}
+    assert {task["threads"] for task in found["stacked"]} == {1}
+    assert found["demand"] == 0
+    assert too_large.returncode == 1
+    assert "does not start one" in too_large.stderr

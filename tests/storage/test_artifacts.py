@@ -1,0 +1,109 @@
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as st_np
+
+from raypipe.errors import InputError, StorageError
+from raypipe.storage import parquet
+from raypipe.storage.artifacts import Artifact, fingerprint
+from raypipe.storage.exports import to_tsv
+from raypipe.storage.location import Location
+
+PARTS = {
+    "tables/one": pd.DataFrame({"sample": ["007", "NA", "é\t\n"], "x": [1.5, np.nan, 3]}),
+    "weights": np.arange(6, dtype=np.float32).reshape(2, 3).T,
+    "names": {"a": [1, None]},
+}
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(
+    st_np.arrays(
+        st.sampled_from([bool, np.int16, np.int64, np.float32, np.float64]),
+        st_np.array_shapes(min_dims=0, min_side=0),
+    )
+)
+def test_any_array_survives_parquet(array):
+    back = parquet.decode_values(parquet.encode_values({"a": array, "b": "text"}))
+    np.testing.assert_array_equal(back["a"], array, strict=True)
+    assert back["b"] == "text"
+
+
+def test_an_array_of_many_chunks_survives_parquet():
+    array = np.random.default_rng(0).random((3, 1_500_000))
+    np.testing.assert_array_equal(
+        parquet.decode_values(parquet.encode_values({"a": array}))["a"], array
+    )
+
+
+def test_an_artifact_gives_back_its_parts_and_records_how_it_was_made(any_uri):
+    artifact = Artifact(Location.of(any_uri), "cohort", "key")
+    artifact.checkpoints("layout").write("work", 0, {"x": 1})
+    assert not artifact.is_finished()
+
+    artifact.write(PARTS, {"settings": {"seed": 4}})
+
+    assert artifact.is_finished()
+    assert fingerprint(artifact.read()) == fingerprint(PARTS)
+    pd.testing.assert_frame_equal(artifact.read()["tables/one"], PARTS["tables/one"])
+    manifest = artifact.manifest()
+    assert (manifest["format"], manifest["settings"]) == (1, {"seed": 4})
+    assert manifest["libraries"]["numpy"] == np.__version__
+    assert artifact.checkpoints("layout").read("work") == {}
+
+
+@pytest.mark.parametrize("victim", ["manifest", "tables", "values"])
+def test_an_artifact_with_a_truncated_file_is_not_finished(any_uri, victim):
+    location = Location.of(any_uri)
+    artifact = Artifact(location, "cohort", "key")
+    artifact.write(PARTS, {})
+    (name,) = (name for name in location.names(artifact.folder) if name.startswith(victim))
+    path = f"{artifact.folder}/{name}"
+
+    location.write(path, location.read(path)[:-20])
+
+    assert not artifact.is_finished()
+    with pytest.raises(StorageError, match="damaged"):
+        artifact.read()
+
+
+def test_a_newer_format_is_refused(any_uri):
+    artifact = Artifact(Location.of(any_uri), "cohort", "key")
+    artifact.location.write(f"{artifact.folder}/manifest.json", json.dumps({"format": 2}).encode())
+    with pytest.raises(InputError, match=r"format 2.*Upgrade raypipe"):
+        artifact.is_finished()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weights": PARTS["weights"] + 1e-3},
+        {"weights": PARTS["weights"].reshape(2, 3)},
+        {"names": {"a": [1]}},
+        {"tables/one": PARTS["tables/one"][::-1]},
+        {"tables/one": PARTS["tables/one"].rename(columns={"x": "y"})},
+    ],
+)
+def test_any_change_gives_another_fingerprint(change):
+    assert fingerprint(PARTS | change) != fingerprint(PARTS)
+
+
+def test_an_address_with_credentials_is_refused_without_repeating_them():
+    with pytest.raises(InputError) as refusal:
+        Location.of("s3://key:hunter2@bucket/out")
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_exported_text_stays_text():
+    names = ["=1+1", "+x", "-x", "@x", " =1", 'a\t"b"\n=1', "a\r=1", "007"]
+    table = pd.DataFrame({"sample": names, "=SUM(A1)": -1.5})
+
+    back = pd.read_csv(io.BytesIO(to_tsv(table)), sep="\t", dtype={"sample": str})
+
+    assert back["sample"].tolist() == [f"'{name}" for name in names[:5]] + names[5:]
+    assert back["'=SUM(A1)"].tolist() == [-1.5] * 8

@@ -1,0 +1,90 @@
+import pandas as pd
+import pytest
+
+from raypipe.errors import InputError
+from raypipe.storage import status
+from raypipe.storage.exports import render
+from raypipe.storage.location import Location
+from raypipe.storage.output import Output
+
+
+def save(output, name, tables=("clusters",)):
+    files = render({table: pd.DataFrame({"from": [name]}) for table in tables}, {"name": name})
+    return output.save(name, files, {"command": "run"})
+
+
+def copy_of(output):
+    return {name: output.results.read(name) for name in output.results.names("")}
+
+
+def files_of(version):
+    return {name: version.read(name) for name in version.record["files"]}
+
+
+def test_results_mirror_the_current_version_and_older_ones_stay(any_uri):
+    output = Output(any_uri)
+    output.publish(save(output, "one", ["clusters", "search"]))
+    before = files_of(output.current())
+    output.results.write("notes.txt", b"mine")
+
+    output.publish(save(output, "two"))
+
+    assert copy_of(output) == files_of(output.version("two")) | {"notes.txt": b"mine"}
+    assert files_of(output.version("one")) == before
+    assert [version.name for version in output.versions()] == ["one", "two"]
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_file_of_the_users_is_never_overwritten(any_uri, edited):
+    output = Output(any_uri)
+    if edited:
+        output.publish(save(output, "one"))
+    output.results.write("clusters.tsv", b"my own work")
+
+    with pytest.raises(InputError, match=r"clusters\.tsv was not written by raypipe"):
+        output.publish(save(output, "two"))
+
+    assert output.results.read("clusters.tsv") == b"my own work"
+
+
+def test_a_truncated_copy_is_restored(any_uri):
+    output = Output(any_uri)
+    output.publish(version := save(output, "one"))
+    output.results.write("clusters.parquet", version.read("clusters.parquet")[:50])
+
+    output.publish(version)
+
+    assert copy_of(output) == files_of(version)
+
+
+@pytest.mark.parametrize("interrupted_at", ["clusters.parquet", "clusters.tsv", "summary.json"])
+def test_a_rival_that_publishes_in_mid_copy_leaves_one_version(
+    any_uri, monkeypatch, interrupted_at
+):
+    output, write = Output(any_uri), Location.write
+    ours, rivals = save(output, "ours"), [save(output, "rival", ["clusters", "search"])]
+
+    def write_after_rival(self, path, content):
+        if path == interrupted_at and rivals:
+            Output(any_uri).publish(rivals.pop())
+        write(self, path, content)
+
+    monkeypatch.setattr(Location, "write", write_after_rival)
+    output.publish(ours)
+
+    assert output.current().name == "rival"
+    assert copy_of(output) == files_of(output.current())
+
+
+def test_status_keeps_the_real_error_and_notices_silence(any_uri):
+    store = Output(any_uri).store
+    with pytest.raises(ZeroDivisionError), status.StatusWriter(store, "run") as writer:
+        writer.update("embed", work={"fitting": (1, 4)})
+        raise ZeroDivisionError("in a worker")
+
+    record = status.read_status(store)
+    assert record["state"] == "failed"
+    assert "ZeroDivisionError: in a worker" in record["error"]
+    assert record["stages"]["embed"]["work"] == {"fitting": [1, 4]}
+    store.write_json("status.json", record | {"state": "running", "updated": 0})
+    assert status.read_status(store)["state"] == "lost"

@@ -1,0 +1,110 @@
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+
+from raypipe.distributed.session import embedded_environment
+from tests.support.processes import BIN, family, free_port, kill_family, wait_for
+
+
+class Cluster:
+    """A head without CPUs, and worker nodes, each from the real `ray start` on loopback."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="rp-"))  # Socket paths must be short.
+        self.address, self.dashboard = f"127.0.0.1:{free_port()}", free_port()
+        self.environment = {
+            **{k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "RAY_"))},
+            **embedded_environment(self.folder),
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        }
+        self.client_environment = {**self.environment, "RAY_ADDRESS": self.address}
+        self.nodes = []
+
+    def start_autoscaler(self, groups):
+        """Start a head under Ray's real autoscaler, whose cloud is processes on this machine."""
+        head = {"resources": {"CPU": 0}, "max_workers": 0}
+        config = {
+            "cluster_name": "test",
+            "max_workers": 4,
+            "idle_timeout_minutes": 5,
+            "provider": {
+                "type": "fake_multinode",
+                "use_node_id_as_ip": True,
+                "disable_node_updaters": True,
+                "disable_launch_config_check": True,
+                "launch_multiple": True,
+                "head_node_id": FAKE_HEAD_NODE_ID,
+                "gcs_address": self.address,
+            },
+            "available_node_types": {
+                name: {**group, "node_config": {}}
+                for name, group in {"ray.head.default": head, **groups}.items()
+            },
+            "head_node_type": "ray.head.default",
+            "auth": {},
+        }
+        (self.folder / "autoscaling.json").write_text(json.dumps(config))
+        return self.start_head(
+            f"--autoscaling-config={self.folder / 'autoscaling.json'}",
+            AUTOSCALER_UPDATE_INTERVAL_S="1",
+            RAY_FAKE_CLUSTER="1",
+            RAY_enable_autoscaler_v2="1",
+            RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,
+            RAY_OVERRIDE_NODE_ID_FOR_TESTING=FAKE_HEAD_NODE_ID,
+        )
+
+    def start_head(self, *options, **environment):
+        return self._start(
+            *options,
+            "--head",
+            "--num-cpus=0",
+            f"--port={self.address.partition(':')[2]}",
+            f"--dashboard-port={self.dashboard}",
+            f"--ray-client-server-port={free_port()}",
+            f"--temp-dir={self.folder}",
+            **environment,
+        )
+
+    def add_worker(self, gpus=0):
+        return self._start(f"--address={self.address}", "--num-cpus=1", f"--num-gpus={gpus}")
+
+    def _start(self, *options, **environment):
+        log = self.folder / f"node{len(self.nodes)}.log"
+        shared = [
+            "--block",
+            "--object-store-memory=200000000",
+            f"--dashboard-agent-listen-port={free_port()}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
+        with log.open("w") as stream:
+            node = subprocess.Popen(
+                [BIN / "ray", "start", *options, *shared],
+                env={**self.environment, **environment, "PYTHONUNBUFFERED": "1"},
+                stdout=stream,
+                stderr=stream,
+                cwd=self.folder,
+            )
+        self.nodes.append(node)
+
+        def started():
+            assert node.poll() is None, log.read_text()
+            return "Ray runtime started" in log.read_text()
+
+        wait_for(started, "a Ray node")
+        return node
+
+    def processes(self, title):
+        return [process for node in self.nodes for process in family(node, title)]
+
+    def stop(self):
+        for node in reversed(self.nodes):
+            kill_family(node)
+        shutil.rmtree(self.folder, ignore_errors=True)
