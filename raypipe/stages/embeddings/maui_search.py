@@ -36,10 +36,10 @@ def choose(problem: Problem, first: Recipe, budget: int, settings: Settings, wor
     """Validate the `first` recipe, then `budget` others of sizes that Optuna proposes."""
     search = _Search(problem, first, settings, budget if _ranges(first, settings) else 0)
     if search.budget:
-        rounds = 1 + -(-budget // _PER_ROUND)
+        rounds = -(-budget // _PER_ROUND)
         (state,) = work.search("maui's sizes", _step, search, [None], rounds=rounds)
     else:
-        (state,) = work.map("maui's epochs", _start, search, [None])
+        state = _step(search, None, None, work)
     best = _best(state["evaluations"])
     recipe = first._replace(**{name: best[name] for name in ("hidden", "factors", "epochs")})
     table = pd.DataFrame({**one, "chosen": one is best} for one in state["evaluations"])
@@ -61,13 +61,24 @@ def _ranges(first: Recipe, settings: Settings) -> dict[str, tuple[int, int]]:
     return {name: ends for name, ends in ranges.items() if getattr(settings.maui, name) is None}
 
 
-def _start(search: _Search, item: None, device: str) -> Result:
-    return _evaluate(search, {"evaluations": [], "round": 0}, [{}], device)
+def _step(search: _Search, item: None, state: Result | None, work: Work) -> Result:
+    state = state or {"evaluations": [], "round": 0}
+    evaluations = list(state["evaluations"])
+    count = min(_PER_ROUND, search.budget - _PER_ROUND * state["round"])
+    recipes = ([] if evaluations else [search.first]) + _propose(search, evaluations, count)
+    results = work.map("maui's epochs", _validate, search, recipes)
+    for recipe, result in zip(recipes, results, strict=True):
+        tried = {"hidden": recipe.hidden, "factors": recipe.factors, "epochs": result["epoch"]}
+        evaluations.append({**tried, "loss": result["loss"], "gain": result["gain"]})
+        if _best(evaluations) is evaluations[-1]:
+            state = state | {"history": result["history"]}
+    done = len(evaluations) > search.budget
+    return state | {"evaluations": evaluations, "round": state["round"] + 1, "done": done}
 
 
-def _step(search: _Search, item: None, state: Result | None, device: str) -> Result:
-    if state is None:
-        return _start(search, item, device)
+def _propose(search: _Search, evaluations: list[dict[str, Any]], count: int) -> list[Recipe]:
+    if count == 0:
+        return []
     # Optuna is slow to import, and a fit without a search has no use for it.
     from optuna.distributions import IntDistribution
 
@@ -75,19 +86,9 @@ def _step(search: _Search, item: None, state: Result | None, device: str) -> Res
 
     ranges = _ranges(search.first, search.settings)
     space = {name: IntDistribution(*ends, log=True) for name, ends in ranges.items()}
-    count = min(_PER_ROUND, 1 + search.budget - len(state["evaluations"]))
     seed = derive_seed(search.settings.seed, "maui", "search")
-    return _evaluate(search, state, ask(space, state["evaluations"], count, seed), device)
+    return [search.first._replace(**sizes) for sizes in ask(space, evaluations, count, seed)]
 
 
-def _evaluate(search: _Search, state: Result, sizes: list[dict[str, Any]], device: str) -> Result:
-    evaluations = list(state["evaluations"])
-    for proposal in sizes:
-        recipe = search.first._replace(**proposal)
-        result = validate(search.problem, recipe, search.settings.seed, device)
-        tried = {"hidden": recipe.hidden, "factors": recipe.factors, "epochs": result["epoch"]}
-        evaluations.append({**tried, "loss": result["loss"], "gain": result["gain"]})
-        if _best(evaluations) is evaluations[-1]:
-            state = state | {"history": result["history"]}
-    done = len(evaluations) > search.budget
-    return state | {"evaluations": evaluations, "round": state["round"] + 1, "done": done}
+def _validate(search: _Search, recipe: Recipe, device: str) -> Result:
+    return validate(search.problem, recipe, search.settings.seed, device)

@@ -57,7 +57,7 @@ def test_a_search_keeps_fixed_sizes_and_resumes_to_the_same_model(tmp_path):
     saved = Checkpoints(Location.of(tmp_path), "tasks")
 
     def interrupt(name, done, total):
-        if done == 2:
+        if done == 1:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
