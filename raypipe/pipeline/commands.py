@@ -12,6 +12,7 @@ from rich.console import Console
 from raypipe.config import ClusterSettings, Settings
 from raypipe.data import files
 from raypipe.data.audit import Audit
+from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import Ingested, read_study
 from raypipe.data.matrix import read_sample_table
 from raypipe.errors import InputError
@@ -30,6 +31,7 @@ Uri = str | os.PathLike[str]
 StudySource = Uri | Mapping[str, Any] | Study
 _CLUSTERING = {"k", "k_max", "beta", "runs", "permutations", "clusterer"}
 _EMBEDDING = {"method", "pathme", "maui"}
+_LATER = {"evaluation", "match"}
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,14 @@ def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) 
         "embedding",
         everything if settings.guided_by_outcomes else sources,
         settings,
-        ignoring=_CLUSTERING | {"evaluation"} | (set(METHODS) - {settings.method}),
+        ignoring=_CLUSTERING | _LATER | (set(METHODS) - {settings.method}),
     )
     sources = {"embedding": embedding.output}
     clustering = computation(
-        store, "cluster", "clustering", sources, settings, ignoring=_EMBEDDING | {"evaluation"}
+        store, "cluster", "clustering", sources, settings, ignoring=_EMBEDDING | _LATER
     )
     sources = {**everything, **sources, "clustering": clustering.output}
-    evaluation = computation(store, "evaluate", "evaluation", sources, settings, ignoring=set())
+    evaluation = computation(store, "evaluate", "evaluation", sources, settings, ignoring={"match"})
 
     summary = {
         **_summary(len(ingested.cohort.samples), settings),
@@ -129,7 +131,6 @@ def match(
     run: Uri, study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any
 ) -> Result:
     """Rate the samples of `study`, usually cell lines, as models of the tumours of `run`."""
-    from raypipe.data.cohort import Cohort
     from raypipe.stages import match as stage
 
     fitted, output, console = load(run).version, Output(out), _console(quiet)
@@ -139,18 +140,20 @@ def match(
     study = load_study(study, overrides)
     ingested = read_study(study, needs_pathways=False)
     sources = {name: fitted.artifact(name) for name in ("cohort", "embedding", "clustering")}
-    stage.check(Cohort.from_parts(sources["cohort"].read()), ingested.cohort)
+    own = study.model_dump(include=set(ClusterSettings.model_fields) - _CLUSTERING | {"match"})
+    settings = Settings.model_validate({**fitted.record["settings"], **own})
+    tumours = Cohort.from_parts(sources["cohort"].read())
+    stage.check(tumours, ingested.cohort, settings, ingested.outcomes)
     console.print("\n".join(ingested.audit.lines()))
 
-    own = study.model_dump(include=set(ClusterSettings.model_fields) - _CLUSTERING)
-    settings = Settings.model_validate({**fitted.record["settings"], **own})
     lines = ingestion(output.store, "lines", ingested.cohort.to_parts(), settings)
     audit = ingestion(output.store, "audit", _audit_parts(ingested), settings)
-    sources["lines"] = lines.output
+    outcomes = ingestion(output.store, "outcomes", ingested.outcomes.to_parts(), settings)
+    sources |= {"lines": lines.output, "line_outcomes": outcomes.output}
     matching = computation(output.store, "match", "matching", sources, settings, ignoring=set())
     summary = {"n_samples": len(ingested.cohort.samples), "protocol": settings.protocol}
     record = {"run": fitted.name, "inputs": [asdict(file) for file in ingested.audit.inputs]}
-    plan = Plan("match", [lines, audit, matching], settings, summary, record)
+    plan = Plan("match", [lines, outcomes, audit, matching], settings, summary, record)
     return carry_out(plan, output, console)
 
 
@@ -183,6 +186,10 @@ def _read(study: Study) -> tuple[Ingested, Check]:
     needs_pathways = METHODS[study.method].needs_pathways
     ingested = read_study(study, needs_pathways=needs_pathways, needs_network=study.needs_network)
     ks = candidate_ks(len(ingested.cohort.samples), study, source="the cohort")
+    if study.method == "maui":
+        from raypipe.stages.embeddings import maui
+
+        maui.check(ingested.cohort, ingested.outcomes, study)
     return ingested, Check(ingested.audit, estimate(ingested.cohort, ks, study))
 
 

@@ -101,11 +101,8 @@ class Work:
         items: Sequence[Any],
         *,
         rounds: int,
-        spread: bool = False,
     ) -> list[Result]:
         """Return every item's last result, after at most `rounds` steps each."""
-        if not spread:
-            step, shared = _whole, (step, shared)
         states = self._saved(name)
 
         def report() -> None:
@@ -129,11 +126,3 @@ class Work:
     def _save(self, name: str, position: int, result: Result) -> None:
         if self.checkpoints:
             self.checkpoints.write(name, position, result)
-
-
-def _whole(shared: Any, item: Any, state: Any, work: Work) -> Result:
-    return work.map("round", _whole_task, shared, [(item, state)])[0]
-
-
-def _whole_task(shared: Any, item: Any, device: str) -> Result:
-    return shared[0](shared[1], *item, device)

@@ -62,7 +62,7 @@ def run_on(cluster, arguments, **environment):
         env=cluster.client_environment | environment,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=300,
     )
 
 
@@ -93,7 +93,7 @@ def test_submitted_jobs_run_from_s3_to_s3_and_fail_when_they_should(
     assert pd.read_csv(f"{s3_uri}/sweep/sweep.tsv", sep="\t")["seed"].tolist() == [0, 1]
     root, secret = Output(out).root, s3_server.secret.encode()
     stored = [root._filesystem.cat_file(path) for path in root._filesystem.find(root.uri)]
-    logs = [log.read_bytes() for log in cluster.folder.glob("session_latest/logs/*.*")]
+    logs = [log.read_bytes() for log in cluster.folder.glob("**/logs/*.*")]
     assert len(stored) > 20 < len(logs)
     assert not any(secret in content for content in (*stored, *logs, job.stdout.encode()))
 

@@ -38,8 +38,8 @@ def test_a_search_resumes_from_its_last_round(tmp_path):
         return {"round": now, "done": now == 2}
 
     with pytest.raises(MemoryError):
-        work.search("counting", count, ("b", 2), "ab", rounds=2, spread=True)
-    states = work.search("counting", count, None, "ab", rounds=2, spread=True)
+        work.search("counting", count, ("b", 2), "ab", rounds=2)
+    states = work.search("counting", count, None, "ab", rounds=2)
 
     assert calls == [("a", 1), ("a", 2), ("b", 1), ("b", 2), ("b", 2)]
     assert states == [{"round": 2, "done": True}] * 2

@@ -2,17 +2,18 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
 from raypipe.distributed.session import embedded_environment
-from tests.support.processes import BIN, family, free_port, kill_family, wait_for
+from tests.support.processes import BIN, free_port, kill_family, wait_for
 
 
 class Cluster:
-    """A head without CPUs, and worker nodes, each from the real `ray start` on loopback."""
+    """A head without CPUs, from `ray start`, and worker nodes, all on loopback."""
 
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="rp-"))  # Socket paths must be short.
@@ -62,7 +63,10 @@ class Cluster:
 
     def start_head(self, *options, **environment):
         return self._start(
-            *options,
+            *[BIN / "ray", "start", "--block", "--object-store-memory=200000000", *options],
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            f"--dashboard-agent-listen-port={free_port()}",
             "--head",
             "--num-cpus=0",
             f"--port={self.address.partition(':')[2]}",
@@ -73,20 +77,17 @@ class Cluster:
         )
 
     def add_worker(self, gpus=0):
-        return self._start(f"--address={self.address}", "--num-cpus=1", f"--num-gpus={gpus}")
+        script, folder = (
+            Path(__file__).with_name("worker_node.py"),
+            self.folder / str(len(self.nodes)),
+        )
+        return self._start(sys.executable, script, self.address, str(gpus), folder)
 
-    def _start(self, *options, **environment):
+    def _start(self, *command, **environment):
         log = self.folder / f"node{len(self.nodes)}.log"
-        shared = [
-            "--block",
-            "--object-store-memory=200000000",
-            f"--dashboard-agent-listen-port={free_port()}",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        ]
         with log.open("w") as stream:
             node = subprocess.Popen(
-                [BIN / "ray", "start", *options, *shared],
+                command,
                 env={**self.environment, **environment, "PYTHONUNBUFFERED": "1"},
                 stdout=stream,
                 stderr=stream,
@@ -100,9 +101,6 @@ class Cluster:
 
         wait_for(started, "a Ray node")
         return node
-
-    def processes(self, title):
-        return [process for node in self.nodes for process in family(node, title)]
 
     def stop(self):
         for node in reversed(self.nodes):

@@ -37,7 +37,7 @@ def choose(problem: Problem, first: Recipe, budget: int, settings: Settings, wor
     search = _Search(problem, first, settings, budget if _ranges(first, settings) else 0)
     if search.budget:
         rounds = -(-budget // _PER_ROUND)
-        (state,) = work.search("maui's sizes", _step, search, [None], rounds=rounds, spread=True)
+        (state,) = work.search("maui's sizes", _step, search, [None], rounds=rounds)
     else:
         state = _step(search, None, None, work)
     best = _best(state["evaluations"])

@@ -66,9 +66,7 @@ def choose(problem: Problem, work: Work) -> tuple[dict[str, dict[str, Any]], pd.
 
     trials = plan_trials(problem)
     rounds = math.ceil(evaluations / _round_size(problem))
-    states = work.search(
-        "searching settings", search_round, problem, trials, rounds=rounds, spread=True
-    )
+    states = work.search("searching settings", search_round, problem, trials, rounds=rounds)
     chosen: dict[str, dict[str, Any]] = {}
     rows = []
     for trial, state in zip(trials, states, strict=True):
