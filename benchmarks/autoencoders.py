@@ -1,5 +1,6 @@
 """Stacked autoencoder training against a plain torch loop over the same models, on one thread.
 
+The models are the first round of a real search, which draws at random from the paper's space.
 Both sides start from the same weights and follow the same stopping rule, with their own batches
 and dropout. The stacked time includes making the starting weights, and the plain time does not.
 """
@@ -13,9 +14,8 @@ from raypipe.data.ingest import read_study
 from raypipe.methods.autoencoder_fits import Job
 from raypipe.methods.autoencoder_start import gather, loss_of, start
 from raypipe.stages.embeddings.pathme_problem import Problem
-from raypipe.stages.embeddings.pathme_search import fit_all, space, usual_point
+from raypipe.stages.embeddings.pathme_search import fit_all, plan_trials, propose_round
 from raypipe.stages.hardware import one_thread
-from raypipe.stages.search import ask
 from raypipe.stages.work import Work
 from raypipe.study import load_study
 
@@ -46,7 +46,7 @@ def compare(problem: Problem, jobs: list[Job], every: int) -> dict[str, float]:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--every", type=int, default=5, help="1 runs every fit plainly too")
+    parser.add_argument("--every", type=int, default=23, help="1 runs every fit plainly too")
     options = parser.parse_args()
     torch.manual_seed(0)
     rows = []
@@ -54,20 +54,13 @@ def main() -> None:
         for protocol in ("default", "paper"):
             settings = load_study(study(options.data, cohort), {"protocol": protocol})
             problem = Problem.of(read_study(settings, needs_pathways=True).cohort, settings)
-            assays, names = problem.scaling["assays"], list(problem.pathways)
-            if protocol == "paper":  # With no history, proposals are random draws from the space.
-                points = [ask(space(assays), [], 1, seed)[0] for seed in range(len(names))]
-            else:
-                points = [usual_point(assays)] * len(names)
-            jobs = [
-                job
-                for name, point in zip(names, points, strict=True)
-                for job in problem.cross_validation(name, point)
-            ]
+            trial = plan_trials(problem)[0]
+            proposals = propose_round(problem, trial, [[] for _ in trial])
+            jobs = [job for *_, folds in proposals for job in folds]
             with one_thread():
                 found = compare(problem, jobs, options.every)
             rows.append({"cohort": cohort, "protocol": protocol, **found})
-            show("Five folds of every pathway, CPU time per fit", rows)
+            show("The first round of a search, CPU time per fit", rows)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,9 @@ def unpack(packed: Mapping[str, Any]) -> list[PathwayEncoder]:
     shapes = packed["shapes"].reshape(-1, 2)
     units, widths = shapes.T
     sizes = {"features": widths, "encode": units * widths, "bias": units, "merge": units}
-    ragged = {name: np.split(packed[name], np.cumsum(n)[:-1]) for name, n in sizes.items()}
+    ragged: dict[str, Any] = {
+        name: np.split(packed[name], np.cumsum(n)[:-1]) for name, n in sizes.items()
+    }
     ragged["encode"] = [a.reshape(shape) for a, shape in zip(ragged["encode"], shapes, strict=True)]
     return [
         PathwayEncoder(

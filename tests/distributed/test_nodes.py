@@ -62,7 +62,7 @@ def run_on(cluster, arguments, **environment):
         env=cluster.client_environment | environment,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=240,
     )
 
 

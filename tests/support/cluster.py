@@ -11,6 +11,15 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 from raypipe.distributed.session import embedded_environment
 from tests.support.processes import BIN, free_port, kill_family, wait_for
 
+_COMMANDS = (
+    "initialization",
+    "setup",
+    "head_setup",
+    "worker_setup",
+    "head_start_ray",
+    "worker_start_ray",
+)
+
 
 class Cluster:
     """A head without CPUs, from `ray start`, and worker nodes, all on loopback."""
@@ -36,7 +45,8 @@ class Cluster:
             "max_workers": 4,
             "idle_timeout_minutes": 5,
             "provider": {
-                "type": "fake_multinode",
+                "type": "external",
+                "module": "tests.support.local_cloud.LocalCloud",
                 "use_node_id_as_ip": True,
                 "disable_node_updaters": True,
                 "disable_launch_config_check": True,
@@ -50,11 +60,15 @@ class Cluster:
             },
             "head_node_type": "ray.head.default",
             "auth": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
+            **{f"{kind}_commands": [] for kind in _COMMANDS},
         }
         (self.folder / "autoscaling.json").write_text(json.dumps(config))
         return self.start_head(
             f"--autoscaling-config={self.folder / 'autoscaling.json'}",
             AUTOSCALER_UPDATE_INTERVAL_S="1",
+            PYTHONPATH=str(Path(__file__).parents[2]),
             RAY_FAKE_CLUSTER="1",
             RAY_enable_autoscaler_v2="1",
             RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,

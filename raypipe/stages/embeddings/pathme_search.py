@@ -94,18 +94,25 @@ def search_round(problem: Problem, trial: list[Study], state: Result | None, wor
     """Ask every study of a trial for proposals, cross-validate them all, and record the errors."""
     state = state or {"round": 0, "histories": [[] for _ in trial]}
     histories = [list(history) for history in state["histories"]]
-    remaining = budget(problem.settings).evaluations - len(histories[0])
-    n_points = min(_round_size(problem), remaining)
-    proposals = [
-        (history, point, [job for p in study.sample for job in problem.cross_validation(p, point)])
-        for study, history in zip(trial, histories, strict=True)
-        for point in _propose(problem, study, history, n_points)
-    ]
+    proposals = propose_round(problem, trial, histories)
     outcomes = fit_all(problem, [job for *_, jobs in proposals for job in jobs], work)
     for history, point, jobs in proposals:
         (error, epochs), outcomes = outcomes[: len(jobs)].mean(axis=0), outcomes[len(jobs) :]
         history.append({**point, "loss": float(error), "epochs": math.ceil(epochs)})
-    return {"round": state["round"] + 1, "done": n_points == remaining, "histories": histories}
+    done = len(histories[0]) == budget(problem.settings).evaluations
+    return {"round": state["round"] + 1, "done": done, "histories": histories}
+
+
+def propose_round(
+    problem: Problem, trial: list[Study], histories: list[list[Any]]
+) -> list[tuple[list[Any], dict[str, Any], list[Job]]]:
+    """Return the next proposals, each with its study's history and the fits that will score it."""
+    n_points = min(_round_size(problem), budget(problem.settings).evaluations - len(histories[0]))
+    return [
+        (history, point, [job for p in study.sample for job in problem.cross_validation(p, point)])
+        for study, history in zip(trial, histories, strict=True)
+        for point in _propose(problem, study, history, n_points)
+    ]
 
 
 def fit_all(problem: Problem, jobs: list[Job], work: Work) -> np.ndarray:

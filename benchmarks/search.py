@@ -1,0 +1,73 @@
+"""The held-out error that each protocol's autoencoders reach, and what it costs.
+
+A fifth of the patients are set aside before any search. Each protocol then searches and fits on the
+rest, over the same sample of pathways, and is scored on those that were set aside.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from benchmarks.common import arguments, cpu_timed, show, study
+from raypipe.data.ingest import read_study
+from raypipe.methods.autoencoder_fits import plan_stacks
+from raypipe.methods.autoencoder_start import gather, total_squares
+from raypipe.methods.autoencoder_training import train
+from raypipe.stages.embeddings.pathme_problem import Problem
+from raypipe.stages.embeddings.pathme_search import choose
+from raypipe.stages.hardware import one_thread
+from raypipe.stages.work import Work
+from raypipe.study import load_study
+
+
+def errors_on(whole: Problem, n_known: int) -> np.ndarray:
+    """Return each pathway's error on the samples after the first `n_known`."""
+    problem = replace(whole, values=[values[:n_known] for values in whole.values])
+    points, _ = choose(problem, Work())
+    jobs = [problem.final(name, points[name]) for name in problem.pathways]
+    unseen, errors = np.arange(n_known, len(whole.values[0])), np.empty(len(jobs))
+    weights = torch.tensor(problem.training.assay_weights)
+    for members in plan_stacks(jobs, problem.memory_bytes):
+        stack = train(problem.values, [jobs[i] for i in members], problem.training).stack
+        _, batch = gather(whole.values, [replace(jobs[i], monitor=unseen) for i in members], "cpu")
+        with torch.inference_mode():
+            errors[members] = (
+                stack.squared_errors(batch) @ weights / (total_squares(batch) @ weights)
+            )
+    return errors
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--every", type=int, default=12, help="1 takes every pathway")
+    options = parser.parse_args()
+    rows = []
+    for name in ("lusc", "crc"):
+        cohort = read_study(load_study(study(options.data, name)), needs_pathways=True).cohort
+        cohort = replace(cohort, pathways=dict(list(cohort.pathways.items())[:: options.every]))
+        order, errors = np.random.default_rng(0).permutation(len(cohort.samples)), {}
+        for protocol in ("paper", "default", "quick"):
+            problem = Problem.of(
+                cohort, load_study(study(options.data, name), {"protocol": protocol})
+            )
+            problem = replace(problem, values=[values[order] for values in problem.values])
+            with one_thread():
+                errors[protocol], seconds = cpu_timed(errors_on, problem, len(order) * 4 // 5)
+            excess = errors[protocol] - errors["paper"]
+            rows.append(
+                {
+                    "cohort": name,
+                    "protocol": protocol,
+                    "pathways": len(excess),
+                    "error": round(errors[protocol].mean(), 4),
+                    "less paper's": round(excess.mean(), 4),
+                    "standard error": round(excess.std(ddof=1) / len(excess) ** 0.5, 4),
+                    "CPU s": round(seconds, 1),
+                }
+            )
+    show("Reconstruction error on unseen patients, where the mean scores 1", rows)
+
+
+if __name__ == "__main__":
+    main()
