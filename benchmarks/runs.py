@@ -21,12 +21,17 @@ import raypipe
 from benchmarks.common import arguments, show, study
 
 
-def measure(out: Path, *words: object, **settings: Any) -> dict[str, float]:
-    """Run one command of the command line."""
+def command(out: Path, *words: object, **settings: Any) -> list[str]:
+    """Return a call of the command line."""
     overrides = [word for pair in settings.items() for word in ("--set", "{}={}".format(*pair))]
-    command = [sys.executable, "-m", "raypipe", *map(str, words), "--out", str(out), *overrides]
+    return [sys.executable, "-m", "raypipe", *map(str, words), "--out", str(out), *overrides]
+
+
+def measure(out: Path, *words: object, **settings: Any) -> dict[str, float]:
+    """Run a `command`, and watch its memory."""
+    call = command(out, *words, **settings)
     started, proportional, resident = time.perf_counter(), 0, 0
-    driver = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    driver = psutil.Popen(call, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     code = None
     while code is None:
         with suppress(psutil.Error):
@@ -36,7 +41,7 @@ def measure(out: Path, *words: object, **settings: Any) -> dict[str, float]:
         with suppress(psutil.TimeoutExpired):
             code = driver.wait(1)
     if code:
-        raise subprocess.CalledProcessError(code, command)
+        raise subprocess.CalledProcessError(code, call)
     return {
         "wall s": round(time.perf_counter() - started, 1),
         "proportional GiB": round(proportional / 2**30, 2),

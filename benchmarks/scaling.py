@@ -7,6 +7,7 @@ and keeps every barrier between them and all serial time.
 
 import heapq
 import json
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from unittest.mock import patch
 
 import raypipe
 from benchmarks.common import arguments, show, study
-from benchmarks.runs import measure
+from benchmarks.runs import command
 from raypipe.data.simulate import simulate
 from raypipe.stages.work import InlineEngine
 
@@ -50,7 +51,9 @@ def makespan(tasks: list[float], cores: int) -> float:
 
 def timings(file: str, out: Path, **settings: Any) -> tuple[float, float]:
     """Return the wall time of a run, and that of its compute stages."""
-    wall = measure(out, "run", file, **settings)["wall s"]
+    started = time.perf_counter()
+    subprocess.run(command(out, "run", file, **settings), capture_output=True, check=True)
+    wall = round(time.perf_counter() - started, 1)
     stages = raypipe.status(out)["stages"]
     return wall, sum(stages[name]["seconds"] for name in COMPUTE)
 

@@ -11,14 +11,14 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import ClusterSettings
-from raypipe.distributed.resources import Watchdog
+from raypipe.distributed.resources import Watchdog, survey
 from raypipe.distributed.session import ray_session
-from raypipe.distributed.tasks import RayEngine, confine_to_one_thread
+from raypipe.distributed.tasks import RayEngine, confine_to_one_thread, load_torch
 from raypipe.errors import ClusterError
 from raypipe.stages import steps
 
 _RESTARTS = 5
-_POLL_SECONDS, _ANSWER_SECONDS = 0.25, 60
+_POLL_SECONDS, _WARM_SECONDS, _ANSWER_SECONDS = 0.25, 10, 60
 Progress = Callable[[str, int, int], None]
 
 
@@ -31,6 +31,8 @@ class StageActor:
         self._progress: dict[str, tuple[int, int]] = {}
         if stage != steps.INGEST:
             import_module(f"raypipe.stages.{stage}")
+        if stage == "embed":
+            import_module("raypipe.distributed.tuning")
 
     def execute(self, step: steps.Step) -> dict[str, tuple[int, int]]:
         """Run a step, and return its final progress."""
@@ -54,8 +56,9 @@ def ray_executor(
     """Yield a function that runs each step of `todo`, in order, in its stage's actor."""
     with ray_session(settings.workers):
         watchdog = Watchdog(settings)
-        # They all start now, so that later ones load their libraries while earlier ones work.
+        # Every actor and worker starts now, so that no stage waits for libraries to load.
         actors = {stage: _start(stage) for stage in dict.fromkeys(step.stage for step in todo)}
+        warming = [load_torch.remote() for _ in range(survey().total("CPU"))]
         last = {step.stage: step for step in todo}
 
         def execute(step: steps.Step, progress: Progress) -> None:
@@ -64,10 +67,14 @@ def ray_executor(
                 ray.kill(actors.pop(step.stage))
 
         try:
+            loading = [*warming, *(actor.progress.remote() for actor in actors.values())]
+            ray.wait(loading, num_returns=len(loading), timeout=_WARM_SECONDS)
             yield execute
         finally:
             for actor in actors.values():
                 ray.kill(actor)
+            for future in warming:
+                ray.cancel(future)
 
 
 def _start(stage: str) -> Any:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import ray
@@ -31,6 +32,13 @@ def raypipe_task(job: tuple[Task, Any], item: Any, device: str) -> Result:
     confine_to_one_thread()
     task, shared = job
     return task(shared, item, torch_device(device))
+
+
+@ray.remote(num_cpus=1, max_retries=0)
+def load_torch() -> None:
+    """Make a worker ready for stacks."""
+    confine_to_one_thread()
+    import_module("torch")
 
 
 @dataclass(frozen=True)

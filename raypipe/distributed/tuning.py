@@ -13,6 +13,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.exceptions import RayActorError
+from ray.tune.execution import class_cache
 
 from raypipe.stages.work import Receiver, Result, Step, Work
 
@@ -90,6 +91,8 @@ def _fit(trainable: Any, relay: _Relay) -> list[Exception]:
     os.environ.update(
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_MAX_PENDING_TRIALS_PG=str(_TRIALS_AT_ONCE)
     )
+    # Tune sets a variable for Lightning. Tasks would inherit it, and so need workers of their own.
+    class_cache.DEFAULT_ENV_VARS.clear()
     # Trials stay on this node and hold no CPU, which they would never lend to their own tasks.
     here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     with tempfile.TemporaryDirectory(prefix="raypipe-tune-") as scratch:
