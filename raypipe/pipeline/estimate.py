@@ -55,7 +55,7 @@ def _pathme_seconds(cohort: Cohort, settings: Settings) -> float:
     fits, share = evaluations * settings.pathme.folds, min(1, 24 / len(cohort.pathways))
     if settings.protocol == "paper":
         return 1.5e-8 * features * n * min(max_epochs, 150) * (fits + 1)
-    return 2e-8 * features * (min(n, 512) * min(max_epochs, 15) * (fits * share + 1) + 10 * n)
+    return 2e-8 * features * (min(n, 512) * min(max_epochs, 40) * (fits * share + 1) + 10 * n)
 
 
 def _factor_seconds(cohort: Cohort, settings: Settings) -> float:

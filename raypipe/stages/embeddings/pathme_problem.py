@@ -23,7 +23,7 @@ class Budget(NamedTuple):
 
 BUDGETS = {
     "quick": Budget(evaluations=0, max_epochs=20),
-    "default": Budget(evaluations=24, max_epochs=60),
+    "default": Budget(evaluations=24, max_epochs=120),
     "paper": Budget(evaluations=50, max_epochs=500),
 }
 _EPOCH_SAMPLES, _SEARCH_SAMPLES = 512, 1000
@@ -84,7 +84,8 @@ class Problem:
         pathways = dict(zip(cohort.pathways, zip(*columns, strict=True), strict=True))
         schedule: dict[str, Any] = {}
         if settings.protocol != "paper":
-            schedule = {"patience": 10, "min_gain": 5e-4, "epoch_samples": _EPOCH_SAMPLES}
+            # At a high learning rate a fit needs many epochs just to get back to its start's error.
+            schedule = {"patience": 30, "min_gain": 5e-4, "epoch_samples": _EPOCH_SAMPLES}
         training = Training(
             assay_weights(values, list(pathways.values())),
             seed=derive_seed(settings.seed, "embed"),
