@@ -12,7 +12,7 @@ import pytest
 
 import raypipe
 from raypipe.errors import ClusterError
-from tests.support.processes import alive, command, family, kill_family, wait_for
+from tests.support.processes import alive, command, family, kill_family, launch, wait_for
 from tests.support.runs import assert_same, saved_tasks
 
 pytestmark = pytest.mark.ray
@@ -22,14 +22,12 @@ pytestmark = pytest.mark.ray
 def start(small_study, brief, tmp_path):
     drivers = []
 
-    def launch(environment=os.environ, **settings):
+    def run(environment=os.environ, **settings):
         arguments = command("run", small_study, "--out", tmp_path, **brief, **settings)
-        drivers.append(
-            subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=environment)
-        )
+        drivers.append(launch(arguments, env=environment))
         return drivers[-1]
 
-    yield launch
+    yield run
     for driver in drivers:
         kill_family(driver)
 

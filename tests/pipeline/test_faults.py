@@ -10,13 +10,13 @@ import pytest
 import raypipe
 from raypipe.stages.clusterers import snmf
 from raypipe.storage.output import Output
-from tests.support.processes import cli, command, wait_for
+from tests.support.processes import cli, command, launch, wait_for
 from tests.support.runs import assert_same, saved_tasks
 
 
 def started(study, out, settings):
     arguments = command("run", study, "--out", out, engine="inline", **settings)
-    return subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
+    return launch(arguments)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

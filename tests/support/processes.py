@@ -1,3 +1,4 @@
+import signal
 import socket
 import subprocess
 import sys
@@ -56,3 +57,14 @@ def command(*arguments, **settings):
 
 def cli(*arguments, **settings):
     return subprocess.run(command(*arguments, **settings), capture_output=True, text=True)
+
+
+def launch(arguments, **options):
+    """Start a command that obeys Ctrl-C even if the tests run in a background job."""
+    return subprocess.Popen(
+        arguments,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
