@@ -1,7 +1,7 @@
 """One actor per stage coordinates that stage's tasks, and the driver watches it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
@@ -16,10 +16,10 @@ from raypipe.distributed.session import ray_session
 from raypipe.distributed.tasks import RayEngine, confine_to_one_thread, load_torch
 from raypipe.errors import ClusterError
 from raypipe.stages import steps
+from raypipe.stages.work import Progress
 
 _RESTARTS = 5
 _POLL_SECONDS, _WARM_SECONDS, _ANSWER_SECONDS = 0.25, 10, 60
-Progress = Callable[[str, int, int], None]
 
 
 class StageActor:
@@ -50,9 +50,7 @@ class StageActor:
 
 
 @contextmanager
-def ray_executor(
-    todo: Sequence[steps.Step], settings: ClusterSettings
-) -> Iterator[Callable[[steps.Step, Progress], None]]:
+def ray_executor(todo: Sequence[steps.Step], settings: ClusterSettings) -> Iterator[steps.Executor]:
     """Yield a function that runs each step of `todo`, in order, in its stage's actor."""
     with ray_session(settings.workers):
         watchdog = Watchdog(settings)

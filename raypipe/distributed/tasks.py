@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from raypipe.distributed.resources import survey
 from raypipe.stages.hardware import ONE_THREAD, torch_device
-from raypipe.stages.work import Receiver, Result, Step, Task, Work
+from raypipe.stages.work import Receiver, Result, Searches, Step, Task, Work
 
 _WINDOW = 4096  # Pending tasks are all that an autoscaler sees, so this suits the largest cluster.
 _RETRIES = 10  # Of a task whose worker or node died. An exception is never retried.
@@ -81,13 +81,7 @@ class RayEngine:
             for future in positions:
                 ray.cancel(future)
 
-    def search(
-        self,
-        step: Step,
-        shared: Any,
-        items: Mapping[int, tuple[Any, Result | None]],
-        receive: Receiver,
-    ) -> None:
+    def search(self, step: Step, shared: Any, items: Searches, receive: Receiver) -> None:
         """Run each item as a Tune trial."""
         from raypipe.distributed.tuning import tune_searches  # Tune is slow to import.
 

@@ -6,7 +6,6 @@ warm workers, CPU or GPU, and survive their death in the same way.
 
 import os
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,9 @@ from ray import tune
 from ray.exceptions import RayActorError
 from ray.tune.execution import class_cache
 
-from raypipe.stages.work import Receiver, Result, Step, Work
+from raypipe.stages.work import Receiver, Result, Searches, Step, Work
 
 _ATTEMPTS, _TRIALS_AT_ONCE = 4, 4
-Searches = Mapping[int, tuple[Any, Result | None]]
 
 
 class _Box:

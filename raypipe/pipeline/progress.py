@@ -1,7 +1,7 @@
 """Progress bars for the terminal, and the same facts for `raypipe status`."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -14,6 +14,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from raypipe.stages import work
 from raypipe.storage.status import StatusWriter
 
 
@@ -24,20 +25,18 @@ def progress_bars(console: Console) -> Progress:
 
 
 @contextmanager
-def tracked(
-    stage: str, bars: Progress, status: StatusWriter
-) -> Iterator[Callable[[str, int, int], None]]:
+def tracked(stage: str, bars: Progress, status: StatusWriter) -> Iterator[work.Progress]:
     """Yield the function through which a stage reports the finished items of its work."""
     started, whole = time.perf_counter(), bars.add_task(stage, total=1)
     rows: dict[str, TaskID] = {}
-    work: dict[str, tuple[int, int]] = {}
+    counts: dict[str, tuple[int, int]] = {}
 
     def report(name: str, done: int, total: int) -> None:
         if name not in rows:
             rows[name] = bars.add_task(f"  {name}", total=total)
         bars.update(rows[name], completed=done, total=total)
-        work[name] = (done, total)
-        status.update(stage, work=work, seconds=time.perf_counter() - started)
+        counts[name] = (done, total)
+        status.update(stage, work=counts, seconds=time.perf_counter() - started)
 
     status.update(stage, state="running")
     if not bars.console.is_terminal and not bars.console.is_jupyter:

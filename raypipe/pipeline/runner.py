@@ -1,6 +1,6 @@
 """Carry out a plan: run the steps that are not finished, then publish their results."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,7 +20,6 @@ from raypipe.storage.exports import render
 from raypipe.storage.output import Output
 from raypipe.storage.status import StatusWriter
 
-Executor = Callable[[steps.Step, Callable[[str, int, int], None]], None]
 _NOT_RESULTS = {"cohort", "outcomes", "lines"}
 
 
@@ -79,7 +78,7 @@ def carry_out(plan: Plan, output: Output, console: Console) -> Result:
 
 def _executor(
     todo: Sequence[steps.Step], settings: ClusterSettings
-) -> AbstractContextManager[Executor]:
+) -> AbstractContextManager[steps.Executor]:
     if settings.engine == "inline":
         return _inline(settings)
     from raypipe.distributed.actors import ray_executor
@@ -88,7 +87,7 @@ def _executor(
 
 
 @contextmanager
-def _inline(settings: ClusterSettings) -> Iterator[Executor]:
+def _inline(settings: ClusterSettings) -> Iterator[steps.Executor]:
     engine = InlineEngine(torch_device(settings.device))
     with one_thread():
         yield lambda step, report: steps.execute(step, engine, report)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.config import ClusterSettings, Settings
-from raypipe.stages.work import Engine, Work
+from raypipe.stages.work import Engine, Progress, Work
 from raypipe.storage.artifacts import Artifact, Parts, checksum, fingerprint
 from raypipe.storage.location import Location
 
@@ -35,6 +35,10 @@ class Step:
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
     decisive: Mapping[str, Any] = field(default_factory=dict)
     given: Parts | None = None
+
+
+Executor = Callable[[Step, Progress], None]
+"""Runs a step, here or in an actor."""
 
 
 def ingestion(store: Location, name: str, parts: Parts, settings: ClusterSettings) -> Step:
@@ -69,7 +73,7 @@ def code_version() -> str:
     return checksum(b"".join(file.read_bytes() for file in files))[:12]
 
 
-def execute(step: Step, engine: Engine, progress: Callable[[str, int, int], None]) -> None:
+def execute(step: Step, engine: Engine, progress: Progress) -> None:
     """Run the step, taking up whatever an earlier attempt finished."""
     started, parts = time.perf_counter(), step.given
     if parts is None:

@@ -21,6 +21,12 @@ Its arguments are what all items share, one item, the last round's result and wh
 Receiver = Callable[[int, Result], None]
 """Takes an item's position and its result."""
 
+Searches = Mapping[int, tuple[Any, Result | None]]
+"""By position, each search's item and its last result, if it has had a round."""
+
+Progress = Callable[[str, int, int], None]
+"""Takes the name of a piece of work, and its finished and total items."""
+
 
 class Engine(Protocol):
     """Runs functions over items, in any order and possibly more than once."""
@@ -30,13 +36,7 @@ class Engine(Protocol):
     ) -> None:
         """Hand `receive` the result of every item. Only `stacked` work may go to a GPU."""
 
-    def search(
-        self,
-        step: Step,
-        shared: Any,
-        items: Mapping[int, tuple[Any, Result | None]],
-        receive: Receiver,
-    ) -> None:
+    def search(self, step: Step, shared: Any, items: Searches, receive: Receiver) -> None:
         """Step every item on from its last result until it is done, handing over each round."""
 
 
@@ -52,13 +52,7 @@ class InlineEngine:
         for position, item in items.items():
             receive(position, task(shared, item, self.device if stacked else "cpu"))
 
-    def search(
-        self,
-        step: Step,
-        shared: Any,
-        items: Mapping[int, tuple[Any, Result | None]],
-        receive: Receiver,
-    ) -> None:
+    def search(self, step: Step, shared: Any, items: Searches, receive: Receiver) -> None:
         for position, (item, state) in items.items():
             while state is None or not state["done"]:
                 state = step(shared, item, state, Work(self))
@@ -75,7 +69,7 @@ class Work:
 
     engine: Engine = field(default_factory=InlineEngine)
     checkpoints: Checkpoints | None = None
-    progress: Callable[[str, int, int], None] = lambda name, done, total: None
+    progress: Progress = lambda name, done, total: None
 
     def map(
         self, name: str, task: Task, shared: Any, items: Sequence[Any], *, stacked: bool = True
