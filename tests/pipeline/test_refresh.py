@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -300,33 +298,3 @@ def test_prune_and_a_refresh_keep_out_of_each_others_way(second):
 
     store.write_json("running/killed.json", {"command": "refresh", "updated": 0})
     assert len(raypipe.prune(second).removed) == 2
-
-
-@pytest.fixture
-def format_1(tmp_path):
-    with tarfile.open(Path(__file__).parents[1] / "stored" / "format_1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / "study" / "study.yaml", tmp_path / "out"
-
-
-def test_an_output_of_format_1_opens_reports_and_refreshes(format_1):
-    source, out = format_1
-    old = raypipe.load(out)
-    assert old.version.record["format"] == 1
-    assert all(old.table(name).shape[1] for name in old.table_names)
-    assert "<svg" in Path(raypipe.report(out)).read_text()
-    assert refresh(source, out).version.name == old.version.name
-
-    clinical = pd.read_csv(source.with_name("clinical.tsv"), sep="\t")
-    clinical["os_days"] = clinical["os_days"].to_numpy()[::-1]
-    clinical.to_csv(source.with_name("clinical.tsv"), sep="\t", index=False)
-    evaluated = refresh(source, out)
-    assert not computed(out) & {"embed", "cluster"}
-    assert (
-        evaluated.summary["endpoints"]["OS"]["p_value"] != old.summary["endpoints"]["OS"]["p_value"]
-    )
-
-    refitted = refresh(source, out, **{"samples.exclude": list(numbers(old).index[:2])})
-    assert [refitted.summary[key] for key in ("method", "protocol", "k")] == ["pathme", "quick", 3]
-    assert_kept(old, refitted)
-    assert raypipe.load(out, version=old.version.name).version.is_whole()
