@@ -10,16 +10,21 @@ import numpy as np
 import torch
 
 import raypipe
-from benchmarks.common import arguments, cpu_timed, show, study
-from benchmarks.plain_encoders import deep_explainer, factor_module, pathway_columns, pathway_module
+from benchmarks.common import arguments, cpu_timed, show
+from raypipe.clustering.partition import directions
 from raypipe.config import Settings
-from raypipe.methods.assigner import directions
-from raypipe.stages import explain
-from raypipe.stages.embeddings import members
-from raypipe.stages.explanation.explainer import Explainer
-from raypipe.stages.hardware import one_thread
-from raypipe.stages.work import Work
-from raypipe.storage.artifacts import unnest
+from raypipe.embedding.stage import members
+from raypipe.execution.work import Work, one_thread
+from raypipe.explanation import stage as explain
+from raypipe.explanation.explainer import Explainer
+from raypipe.storage.records import unnest
+from tests.support.plain_encoders import (
+    deep_explainer,
+    factor_module,
+    pathway_columns,
+    pathway_module,
+)
+from tests.support.public_studies import study
 
 
 def against_shap(inputs: dict, settings: Settings) -> list[dict]:

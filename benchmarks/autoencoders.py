@@ -9,17 +9,16 @@ making the starting weights, and the plain time does not.
 import numpy as np
 import torch
 
-from benchmarks.common import arguments, cpu_timed, gemm_rate, show, study
-from benchmarks.plain_autoencoder import PlainAutoencoder, train_plainly
+from benchmarks.common import arguments, cpu_timed, gemm_rate, show
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.methods.autoencoder_fits import Job
-from raypipe.methods.autoencoder_plan import plan_stacks
-from raypipe.methods.autoencoder_start import gather, layout_of, loss_of, start
-from raypipe.methods.autoencoder_training import train
-from raypipe.stages.embeddings.pathme_problem import Problem
-from raypipe.stages.embeddings.pathme_search import Study, plan_trials, propose_round
-from raypipe.stages.hardware import one_thread
-from raypipe.study import load_study
+from raypipe.embedding.pathme.method import Study, plan_trials, propose_round
+from raypipe.embedding.pathme.stacks import Job, plan_stacks
+from raypipe.embedding.pathme.tasks import PathwayData
+from raypipe.embedding.pathme.training import gather, layout_of, loss_of, start, train
+from raypipe.execution.work import one_thread
+from tests.support.plain_autoencoder import PlainAutoencoder, train_plainly
+from tests.support.public_studies import study
 
 _MIXED_EVERY = 5
 
@@ -31,7 +30,7 @@ def operations(job: Job, n_epochs: int) -> int:
     return 2 * weights * (5 * trained + 2 * (n_epochs + 1) * len(job.monitor))
 
 
-def stacked(problem: Problem, jobs: list[Job]) -> tuple[np.ndarray, int]:
+def stacked(problem: PathwayData, jobs: list[Job]) -> tuple[np.ndarray, int]:
     """Return each job's held-out error, and the operations of all."""
     errors, total = np.empty(len(jobs)), 0
     for members in plan_stacks(jobs, problem.memory_bytes):
@@ -42,7 +41,7 @@ def stacked(problem: Problem, jobs: list[Job]) -> tuple[np.ndarray, int]:
     return errors, total
 
 
-def plain(problem: Problem, job: Job) -> tuple[float, float]:
+def plain(problem: PathwayData, job: Job) -> tuple[float, float]:
     """Return the held-out error of one plain fit, and its CPU seconds."""
     layout = layout_of([job], problem.training)
     batch, _ = gather(problem.values, [job], layout)
@@ -53,7 +52,7 @@ def plain(problem: Problem, job: Job) -> tuple[float, float]:
     return cpu_timed(train_plainly, model, problem.values, job, problem.training)
 
 
-def compare(problem: Problem, trial: list[Study], n_plain: int) -> dict[str, float]:
+def compare(problem: PathwayData, trial: list[Study], n_plain: int) -> dict[str, float]:
     """Fit a trial's first round stacked, and about `n_plain` of its fits plainly."""
     proposals = propose_round(problem, trial, [[] for _ in trial])
     jobs = [job for *_, folds in proposals for job in folds]
@@ -85,7 +84,7 @@ def main() -> None:
         for pool in ("default", "paper", "mixed"):
             protocol = "default" if pool == "default" else "paper"
             settings = load_study(study(options.data, cohort), {"protocol": protocol})
-            problem = Problem.of(read, settings)
+            problem = PathwayData.of(read, settings)
             trials = plan_trials(problem)
             mixed = [one for trial in trials for one in trial][::_MIXED_EVERY]
             with one_thread():

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks import simulations
 from benchmarks.common import arguments, discover, engine, show
-from raypipe.stages.clustering.framing import best_view
-from raypipe.stages.clustering.space import Space
-from raypipe.stages.work import Result, Work
+from raypipe.clustering.search import Space, best_view
+from raypipe.execution.work import Result, Work
+from tests.support import simulations
 
 PLANTED = {f"{k} subtypes, 5 SD apart": k for k in range(2, 7)}
 CASES = [*simulations.NO_SUBTYPES, *PLANTED]

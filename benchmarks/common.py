@@ -10,17 +10,14 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from raypipe.clustering import stage as cluster
+from raypipe.clustering.partition import Clustering
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.stages import cluster, embed
-from raypipe.stages.hardware import one_thread
-from raypipe.stages.work import Work
-from raypipe.study import load_study
+from raypipe.embedding import stage as embed
+from raypipe.execution.work import Work, one_thread
 
 T = TypeVar("T")
-_ASSAYS = {
-    "lusc": ("expression", "methylation", "mirna"),
-    "crc": ("expression",),
-}
 
 
 def arguments(description: str | None, *, engine: bool = False) -> argparse.ArgumentParser:
@@ -39,37 +36,19 @@ def engine(options: argparse.Namespace) -> Iterator[Work]:
         with one_thread():
             yield Work()
         return
-    from raypipe.distributed.session import ray_session
-    from raypipe.distributed.tasks import RayEngine
+    from raypipe.execution.ray.actors import ray_session
+    from raypipe.execution.ray.tasks import RayEngine
 
     with ray_session(None):
         yield Work(RayEngine("cpu", 1024))
 
 
-def discover(study: dict[str, Any], **settings: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def discover(study: dict[str, Any], **settings: Any) -> tuple[Clustering, cluster.Inputs]:
     """Read, embed and cluster a study as a run does. Return the clustering and its inputs."""
     loaded = load_study(study, settings)
-    inputs = {"cohort": read_study(loaded, needs_pathways=True).cohort.to_parts()}
-    inputs["embedding"] = embed.run(inputs, loaded, Work())
+    cohort = read_study(loaded, needs_pathways=True).cohort
+    inputs = cluster.Inputs(embed.embed(cohort, loaded, Work()), cohort)
     return cluster.run(inputs, loaded, Work()), inputs
-
-
-def study(data: Path, cohort: str) -> dict[str, Any]:
-    """Return the study of `lusc` or `crc`, with the PID pathways."""
-    folder, annotation = data.resolve() / cohort, data.resolve() / "annotation"
-    return {
-        "assays": {kind: str(folder / f"{kind}.tsv.gz") for kind in _ASSAYS[cohort]},
-        "clinical": str(folder / "clinical.tsv"),
-        "endpoints": {"OS": {"time": "OS.time", "event": "OS"}},
-        "covariates": ["age", "sex", "stage"],
-        "labels": ["cms"] if cohort == "crc" else [],
-        "gene_sets": str(data.resolve() / "gene_sets" / "pid.gmt"),
-        "annotation": {
-            "genes": str(annotation / "genes_grch38.tsv.gz"),
-            "probes": str(annotation / "cpg_genes_27k.tsv.gz"),
-            "mirna_targets": str(annotation / "mirna_targets.tsv.gz"),
-        },
-    }
 
 
 def cpu_timed(function: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, float]:

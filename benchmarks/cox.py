@@ -10,11 +10,11 @@ from threadpoolctl import threadpool_limits
 from benchmarks.common import arguments, cpu_timed, show
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort, Outcomes
-from raypipe.methods.cox import screen
-from raypipe.methods.survival import FollowUp
-from raypipe.stages.evaluation import Subject
-from raypipe.stages.evaluation.prognosis import prognosis
-from raypipe.stages.work import Work
+from raypipe.evaluation import Subject
+from raypipe.evaluation.prognosis import prognosis
+from raypipe.execution.work import Work
+from raypipe.stats.cox import screen
+from raypipe.stats.survival import FollowUp
 
 FACTORS = 100
 

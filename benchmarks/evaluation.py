@@ -5,15 +5,13 @@ import pandas as pd
 
 from benchmarks.common import arguments, cpu_timed, show
 from raypipe.config import Settings
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import simulate
-from raypipe.methods.cox_tests import likelihood_ratio
-from raypipe.methods.logrank import logrank_test
-from raypipe.methods.survival import FollowUp
-from raypipe.stages import evaluate
-from raypipe.stages.hardware import one_thread
-from raypipe.stages.work import Work
-from raypipe.study import load_study
+from raypipe.evaluation import stage as evaluate
+from raypipe.execution.work import Work, one_thread
+from raypipe.stats.cox import likelihood_ratio
+from raypipe.stats.survival import FollowUp, logrank_test
 
 N_SCORES = 300
 

@@ -15,10 +15,10 @@ import raypipe
 from benchmarks import peers
 from benchmarks.common import arguments, cpu_timed, show
 from benchmarks.labelled import labelled
-from benchmarks.maui_reference import mofa_factors
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.stages.hardware import one_thread
-from raypipe.study import load_study
+from raypipe.execution.work import one_thread
+from tests.support.maui_reference import mofa_factors
 
 RESAMPLES, SHARE = 1000, 0.8
 

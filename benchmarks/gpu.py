@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks.simulations import GENES_PER_PATHWAY, assay, planted
-from raypipe.methods.assigner import directions
-from raypipe.methods.autoencoder_fits import Hyperparameters, Job, Training
-from raypipe.methods.autoencoder_training import train
-from raypipe.methods.folds import standardise
-from raypipe.methods.mixture import classify, mixture
-from raypipe.methods.profiles import scaled_beta, split_signs
-from raypipe.methods.snmf import factorise
-from raypipe.methods.stability import draw_subsets
-from raypipe.stages.hardware import one_thread
+from raypipe.clustering.consensus import scaled_beta, split_signs
+from raypipe.clustering.kmeans import classify, mixture
+from raypipe.clustering.partition import directions
+from raypipe.clustering.snmf import factorise
+from raypipe.clustering.verdict import draw_subsets
+from raypipe.embedding.pathme.stacks import Hyperparameters, Job, Training
+from raypipe.embedding.pathme.training import train
+from raypipe.execution.work import one_thread
+from raypipe.stats.scaling import standardise
+from tests.support.simulations import GENES_PER_PATHWAY, assay, planted
 
 K, PATHWAYS = 5, 200
 Kernel = Callable[[str], np.ndarray]

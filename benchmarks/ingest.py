@@ -18,9 +18,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.data.matrix import read_matrix
-from raypipe.study import load_study
+from raypipe.io.matrix import read_matrix
 
 BLOCK_ROWS = 10_000
 

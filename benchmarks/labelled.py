@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import study
+from tests.support.public_studies import study
 
 FOUR = ["golub", "crc", "gbm", "coread"]
 """Those on which the peers' mean is quoted."""

@@ -15,13 +15,16 @@ from sklearn.metrics import adjusted_rand_score
 from benchmarks import peers, simulations
 from benchmarks.common import arguments, cpu_timed, engine
 from benchmarks.labelled import FOUR, labelled
+from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
+from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import read_study
-from raypipe.stages import cluster, embed
-from raypipe.stages.embeddings import METHODS, Embedded, joint
-from raypipe.stages.work import Result, Work
-from raypipe.study import load_study
+from raypipe.embedding import stage as embed
+from raypipe.embedding import stage as joint
+from raypipe.embedding.interface import Embedded
+from raypipe.embedding.stage import METHODS
+from raypipe.execution.work import Result, Work
 
 Row = dict[str, Any]
 

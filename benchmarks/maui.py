@@ -18,26 +18,25 @@ from scipy.special import expit
 from threadpoolctl import threadpool_limits
 
 from benchmarks.common import arguments, cpu_timed, show
-from benchmarks.maui_reference import mofa_factors, plain_loop
 from raypipe.config import MauiSettings, Settings
 from raypipe.data.cohort import Assay, Cohort
-from raypipe.methods.folds import stratified_folds
-from raypipe.methods.maui import Problem, Projection
-from raypipe.methods.maui_fitting import batch_of
-from raypipe.methods.svm import class_aucs, held_out_decisions
-from raypipe.methods.vae import VAE
-from raypipe.methods.vae_training import score
-from raypipe.stages.embeddings import maui
-from raypipe.stages.embeddings.pca_inputs import Inputs
-from raypipe.stages.work import InlineEngine, Work
-from raypipe.storage.artifacts import unnest
+from raypipe.embedding.maui import method as maui
+from raypipe.embedding.maui.encoder import Projection, TrainingData
+from raypipe.embedding.maui.model import VAE
+from raypipe.embedding.maui.training import batch_of, score
+from raypipe.embedding.pca import Inputs
+from raypipe.evaluation.labels import class_aucs, held_out_decisions
+from raypipe.execution.work import InlineEngine, Work
+from raypipe.stats.scaling import stratified_folds
+from raypipe.storage.records import unnest
+from tests.support.maui_reference import mofa_factors, plain_loop
 
 PATIENTS = 573
 WIDTHS = {1300: (100, 1000, 200), 6000: (500, 5000, 500)}
 KINDS = ("copy_number", "expression", "mutations")
 
 
-def score_frozen(model: dict[str, np.ndarray], problem: Problem) -> tuple[float, float]:
+def score_frozen(model: dict[str, np.ndarray], problem: TrainingData) -> tuple[float, float]:
     """Return −log p(x | z) and the KL divergence of any samples, in nats per sample."""
     batch = batch_of(Projection(model["centre"], model["axes"]), problem, "cpu")
     return score(VAE.from_arrays(model), batch)

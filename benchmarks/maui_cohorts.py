@@ -9,12 +9,13 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import raypipe
-from benchmarks.common import arguments, show, study
+from benchmarks.common import arguments, show
+from raypipe.cell_lines import stage as match
 from raypipe.config import Settings
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.stages import match
-from raypipe.stages.work import Work
-from raypipe.study import load_study
+from raypipe.execution.work import Work
+from tests.support.public_studies import study
 
 OWN = "LARGE_INTESTINE"
 FOREIGN = ["HAEMATOPOIETIC_AND_LYMPHOID_TISSUE", "SKIN", "CENTRAL_NERVOUS_SYSTEM"]

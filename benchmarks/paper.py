@@ -14,14 +14,15 @@ import pandas as pd
 
 import raypipe
 from benchmarks.autoencoders import plain
-from benchmarks.common import arguments, cpu_timed, show, study
+from benchmarks.common import arguments, cpu_timed, show
 from benchmarks.snmf import in_r
+from raypipe.clustering.clusterers import effort
+from raypipe.clustering.consensus import split_signs
+from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
-from raypipe.methods.profiles import split_signs
-from raypipe.stages.clusterers.snmf import effort
-from raypipe.stages.embeddings.pathme_problem import Problem
-from raypipe.stages.hardware import one_thread
-from raypipe.study import load_study
+from raypipe.embedding.pathme.tasks import PathwayData
+from raypipe.execution.work import one_thread
+from tests.support.public_studies import study
 
 SETTINGS = {"protocol": "paper", "beta": 0.01, "engine": "inline"}
 
@@ -37,7 +38,9 @@ def main() -> None:
         print(f"{ours:.0f} CPU seconds, {time.perf_counter() - started:.0f} on the clock.")
         print(result.summary["verdict_text"], raypipe.status(folder)["stages"], flush=True)
 
-        problem = Problem.of(Cohort.from_parts(result.version.artifact("cohort").read()), settings)
+        problem = PathwayData.of(
+            Cohort.from_parts(result.version.artifact("cohort").read()), settings
+        )
         searched = result.table("search")
         jobs = [
             problem.cross_validation(row["study"], row)[rng.integers(settings.pathme.folds)]

@@ -13,11 +13,10 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import silhouette_score
 from sklearn.utils import check_array
 
-from benchmarks.maui_reference import mofa_factors
+from raypipe.clustering.consensus import consensus, scaled_beta
+from raypipe.clustering.snmf import factorise
 from raypipe.data.cohort import Cohort
-from raypipe.methods.consensus import consensus
-from raypipe.methods.profiles import scaled_beta
-from raypipe.methods.snmf import factorise
+from tests.support.maui_reference import mofa_factors
 
 Cut = Callable[[int], np.ndarray]
 KS = range(2, 10)

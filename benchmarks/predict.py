@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 import raypipe
-from benchmarks.common import arguments, cpu_timed, show, study
+from benchmarks.common import arguments, cpu_timed, show
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import Simulation, simulate
-from raypipe.study import load_study
+from tests.support.public_studies import study
 
 Rows = list[dict[str, Any]]
 

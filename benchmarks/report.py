@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import raypipe
-from benchmarks.common import arguments, show, study
+from benchmarks.common import arguments, show
 from raypipe.data.simulate import simulate
+from tests.support.public_studies import study
 
 # A fresh process, with only what the driver of a run on Ray has imported by then.
 _DRAW = """

@@ -18,7 +18,8 @@ import psutil
 from sklearn.metrics import adjusted_rand_score
 
 import raypipe
-from benchmarks.common import arguments, show, study
+from benchmarks.common import arguments, show
+from tests.support.public_studies import study
 
 
 def command(out: Path, *words: object, **settings: Any) -> list[str]:

@@ -30,8 +30,8 @@ CASES = [
 
 def write_study(data: Path, cohort: str, folder: Path) -> dict[str, Any]:
     """Return a study of files."""
-    from benchmarks.common import study
     from raypipe.data.simulate import simulate
+    from tests.support.public_studies import study
 
     if not cohort[0].isdigit():
         return study(data, cohort)
@@ -60,7 +60,7 @@ def child() -> None:
     import os
     import time
 
-    from raypipe.stages import steps
+    from raypipe.execution import steps
 
     folder, entry, arguments, options = json.loads(sys.argv[1])
     os.chdir(folder)

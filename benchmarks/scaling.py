@@ -15,10 +15,11 @@ from typing import Any
 from unittest.mock import patch
 
 import raypipe
-from benchmarks.common import arguments, show, study
+from benchmarks.common import arguments, show
 from benchmarks.runs import command
 from raypipe.data.simulate import simulate
-from raypipe.stages.work import InlineEngine
+from raypipe.execution.work import InlineEngine
+from tests.support.public_studies import study
 
 NO_WORK = {"pathme.evaluations": 1, "pathme.max_epochs": 1, "runs": 1, "evaluation.repeats": 1}
 COMPUTE = ("embed", "cluster")

@@ -9,20 +9,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from benchmarks.common import arguments, cpu_timed, show, study
+from benchmarks.common import arguments, cpu_timed, show
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.methods.autoencoder import total_squares
-from raypipe.methods.autoencoder_plan import plan_stacks
-from raypipe.methods.autoencoder_start import gather
-from raypipe.methods.autoencoder_training import train
-from raypipe.stages.embeddings.pathme_problem import Problem
-from raypipe.stages.embeddings.pathme_search import choose
-from raypipe.stages.hardware import one_thread
-from raypipe.stages.work import Work
-from raypipe.study import load_study
+from raypipe.embedding.pathme.method import choose
+from raypipe.embedding.pathme.model import total_squares
+from raypipe.embedding.pathme.stacks import plan_stacks
+from raypipe.embedding.pathme.tasks import PathwayData
+from raypipe.embedding.pathme.training import gather, train
+from raypipe.execution.work import Work, one_thread
+from tests.support.public_studies import study
 
 
-def errors_on(whole: Problem, n_known: int) -> np.ndarray:
+def errors_on(whole: PathwayData, n_known: int) -> np.ndarray:
     """Return each pathway's error on the samples after the first `n_known`."""
     problem = replace(whole, values=[values[:n_known] for values in whole.values])
     points, _ = choose(problem, Work())
@@ -49,7 +48,7 @@ def main() -> None:
         cohort = replace(cohort, pathways=dict(list(cohort.pathways.items())[:: options.every]))
         order, errors = np.random.default_rng(0).permutation(len(cohort.samples)), {}
         for protocol in ("paper", "default", "quick"):
-            problem = Problem.of(
+            problem = PathwayData.of(
                 cohort, load_study(study(options.data, name), {"protocol": protocol})
             )
             problem = replace(problem, values=[values[order] for values in problem.values])

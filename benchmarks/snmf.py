@@ -15,8 +15,8 @@ from sklearn.exceptions import ConvergenceWarning
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import arguments, cpu_timed, gemm_rate, show
-from raypipe.methods.snmf import factorise
-from raypipe.stages.hardware import ONE_THREAD, one_thread
+from raypipe.clustering.snmf import factorise
+from raypipe.execution.work import ONE_THREAD, one_thread
 
 BETA, RUNS, STACK = 0.008, 500, 250
 _R = """

@@ -11,17 +11,16 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import arguments, show
+from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
 from raypipe.data.cohort import Assay, Cohort, Outcomes
-from raypipe.stages import cluster, embed
-from raypipe.stages.evaluation import Subject
-from raypipe.stages.evaluation.agreement import agreement
-from raypipe.stages.evaluation.classification import classification
-from raypipe.stages.evaluation.fold_scores import out_of_fold
-from raypipe.stages.evaluation.prognosis import prognosis
-from raypipe.stages.evaluation.survival import survival_by_cluster
-from raypipe.stages.hardware import one_thread
-from raypipe.stages.work import Work
+from raypipe.embedding import stage as embed
+from raypipe.evaluation import Subject
+from raypipe.evaluation.labels import agreement, classification
+from raypipe.evaluation.out_of_fold import out_of_fold
+from raypipe.evaluation.prognosis import prognosis
+from raypipe.evaluation.survival import survival_by_cluster
+from raypipe.execution.work import Work, one_thread
 
 _PATHWAYS, _GENES, _CARRIERS = 20, 25, 6
 

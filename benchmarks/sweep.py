@@ -14,8 +14,8 @@ import pandas as pd
 
 import raypipe
 from raypipe.data.simulate import simulate
-from raypipe.distributed.session import ray_session
-from raypipe.storage.exports import to_tsv
+from raypipe.execution.ray.actors import ray_session
+from raypipe.storage.encoding import to_tsv
 from raypipe.storage.location import Location
 
 

@@ -6,11 +6,19 @@ from typing import TYPE_CHECKING, Any
 from raypipe.errors import InputError, RaypipeError
 
 if TYPE_CHECKING:
-    from raypipe.pipeline.commands import check, cluster, demo, match, run
+    from raypipe.api import (
+        check,
+        cluster,
+        demo,
+        export,
+        match,
+        predict,
+        prune,
+        refresh,
+        report,
+        run,
+    )
     from raypipe.pipeline.comparison import compare
-    from raypipe.pipeline.prediction import export, predict
-    from raypipe.pipeline.redrawing import report
-    from raypipe.pipeline.refreshing import prune, refresh
     from raypipe.pipeline.result import Result, load, status
 
 __all__ = [
@@ -31,21 +39,15 @@ __all__ = [
     "run",
     "status",
 ]
-_MODULES = {
-    "commands": ("check", "cluster", "demo", "match", "run"),
-    "comparison": ("compare",),
-    "prediction": ("export", "predict"),
-    "redrawing": ("report",),
-    "refreshing": ("prune", "refresh"),
-    "result": ("Result", "load", "status"),
-}
+_ELSEWHERE = {"compare": "pipeline.comparison"} | dict.fromkeys(
+    ("Result", "load", "status"), "pipeline.result"
+)
 
 
 def __getattr__(name: str) -> Any:
     # Loading on first use keeps pandas, torch and Ray out of `raypipe --help`.
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"raypipe.pipeline.{module}"), name)
+    if name in __all__:
+        return getattr(import_module(f"raypipe.{_ELSEWHERE.get(name, 'api')}"), name)
     raise AttributeError(f"module 'raypipe' has no attribute {name!r}")
 
 

@@ -115,13 +115,13 @@ def compare(
 @app.command()
 def status(run: Run) -> None:
     """Show a run's progress, its timings and, if it failed, why."""
-    from raypipe.pipeline.wording import describe_status
+    from raypipe.pipeline.result import describe_status
 
     typer.echo(describe_status(raypipe.status(run)))
 
 
 def _overrides(settings: list[str] | None) -> dict[str, Any]:
-    from raypipe.study import parse_overrides
+    from raypipe.config.study import parse_overrides
 
     overrides = parse_overrides(settings or [])
     for key in overrides.keys() & {"study", "matrix", "run", "out", "quiet"}:
@@ -130,7 +130,7 @@ def _overrides(settings: list[str] | None) -> dict[str, Any]:
 
 
 def _show(result: "Result", out: str) -> None:
-    from raypipe.pipeline.wording import describe_result
+    from raypipe.pipeline.result import describe_result
 
     typer.echo(describe_result(result))
     typer.echo(f"Results are in {out.rstrip('/')}/results")

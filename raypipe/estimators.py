@@ -12,19 +12,19 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClusterMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from raypipe.config import ClusterSettings
-from raypipe.data.newcomers import read_newcomers
+from raypipe.clustering import stage as cluster
+from raypipe.clustering.partition import Clustering
+from raypipe.config import ClusterSettings, Settings
+from raypipe.config.study import Study, load_study, validate
+from raypipe.embedding import stage as embed
+from raypipe.embedding.interface import Embedded, Embedding
 from raypipe.errors import InputError
-from raypipe.methods.assigner import Assigner
+from raypipe.execution.work import InlineEngine, Work, one_thread, torch_device
 from raypipe.pipeline import reading
-from raypipe.stages import cluster, embed, lock
-from raypipe.stages.classifier import Classifier
-from raypipe.stages.classifier.calls import Calls, call
-from raypipe.stages.embeddings import Embedded
-from raypipe.stages.hardware import one_thread, torch_device
-from raypipe.stages.work import InlineEngine, Work
-from raypipe.storage.artifacts import Parts
-from raypipe.study import Study, load_study, validate
+from raypipe.prediction import training as lock
+from raypipe.prediction.calls import Calls, call
+from raypipe.prediction.classifier import Classifier
+from raypipe.prediction.query import read_query_samples
 
 Samples: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, pd.DataFrame]
 NO_CALL = -1
@@ -33,13 +33,13 @@ NO_CALL = -1
 class _Estimator(ClusterMixin, TransformerMixin, BaseEstimator):
     """What a fit leaves: `labels_`, the numbers in `classes_`, and `summary_` with the verdict."""
 
-    def _cluster(self, inputs: Parts, settings: ClusterSettings, names: pd.Index) -> Parts:
-        with one_thread():
-            clustering = cluster.run(inputs, settings, _work(settings))
-        self.labels_ = _labels(clustering["clusters"], names)
-        self.classes_ = Assigner.from_parts(clustering).numbers
-        self.summary_ = {**clustering["summary"], "warnings": clustering["warnings"]}
-        return clustering
+    def _keep(self, clustering: Clustering, names: pd.Index) -> None:
+        self.labels_ = _labels(clustering.clusters, names)
+        self.classes_, found = clustering.assigner.numbers, clustering.findings
+        self.summary_: dict[str, Any] = {
+            **found.summary,
+            "warnings": list(map(str, found.warnings)),
+        }
 
 
 class ConsensusSNMF(_Estimator):
@@ -66,8 +66,11 @@ class ConsensusSNMF(_Estimator):
         names = _row_names(pd.DataFrame(values, getattr(X, "index", None)).index)
         values = values[names.argsort()]
         table = Embedded([f"x{i}" for i in range(values.shape[1])], values, values)
-        inputs = {"embedding": embed.parts_of(sorted(names), table)}
-        self.assigner_ = Assigner.from_parts(self._cluster(inputs, settings, names))
+        inputs = cluster.Inputs(Embedding.of(sorted(names), table))
+        with one_thread():
+            clustering = cluster.run_on_table(inputs, Settings(**dict(settings)), _work(settings))
+        self._keep(clustering, names)
+        self.assigner_ = clustering.assigner
         return self
 
     def transform(self, X: pd.DataFrame | np.ndarray) -> np.ndarray:
@@ -112,14 +115,17 @@ class _Embedding(_Estimator):
         study, names = self._study(X, reset=True)
         read = reading.read(study, reading.hash_study(study))
         settings = reading.settings_of(read.study)
-        inputs = {"cohort": read.ingested.cohort.to_parts()}
+        cohort, work = read.ingested.cohort, _work(settings)
         with one_thread():
-            inputs["embedding"] = embed.run(inputs, settings, _work(settings))
-            inputs["clustering"] = self._cluster(inputs, settings, names)
-            locked = lock.run(inputs, settings, Work())
-        self.summary_["warnings"] += read.ingested.audit.warnings + inputs["embedding"]["warnings"]
-        self.classifier_ = Classifier.of(locked, inputs["embedding"], inputs["clustering"], {})
-        self.score_names_ = np.array(inputs["embedding"]["scores"].columns[1:], object)
+            fitted = embed.embed(cohort, settings, work)
+            clustering = cluster.run(cluster.Inputs(fitted, cohort), settings, work)
+            limits = lock.run(lock.Inputs(cohort, fitted, clustering), settings, Work())
+        self._keep(clustering, names)
+        self.summary_["warnings"] += map(
+            str, read.ingested.audit.warnings + fitted.findings.warnings
+        )
+        self.classifier_ = Classifier.of(limits, fitted, clustering, {})
+        self.score_names_ = np.array(fitted.scores.columns[1:], object)
         return self
 
     def transform(self, X: Samples) -> np.ndarray:
@@ -148,7 +154,7 @@ class _Embedding(_Estimator):
     def _calls(self, X: Samples) -> tuple[Calls, pd.Index]:
         check_is_fitted(self)
         study, names = self._study(X, reset=False)
-        newcomers = read_newcomers(study, self.classifier_.frozen)
+        newcomers = read_query_samples(study, self.classifier_.frozen)
         return call(self.classifier_, newcomers.samples, newcomers.assays), names
 
     def _study(self, X: Samples, *, reset: bool) -> tuple[Study, pd.Index]:

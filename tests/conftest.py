@@ -7,7 +7,7 @@ import s3fs
 
 import raypipe
 from raypipe.data.simulate import simulate
-from raypipe.stages.hardware import one_thread
+from raypipe.execution.work import one_thread
 from tests.support.s3 import S3Server
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

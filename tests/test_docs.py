@@ -17,11 +17,11 @@ from typer.testing import CliRunner
 import raypipe
 from raypipe.cli import app
 from raypipe.config import Method, Settings
+from raypipe.config.study import load_study
 from raypipe.data.simulate import simulate
-from raypipe.stages.embeddings import METHODS
-from raypipe.stages.work import Work
-from raypipe.study import load_study
-from tests.planted import cohort_of
+from raypipe.embedding.stage import METHODS
+from raypipe.execution.work import Work
+from tests.support.planted import cohort_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

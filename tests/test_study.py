@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 
 from raypipe.config import ClusterSettings
+from raypipe.config.study import load_study, parse_overrides, validate
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import simulate
 from raypipe.errors import InputError
-from raypipe.study import load_study, parse_overrides, validate
 
 ASSAYS = "assays:\n  expression: e.tsv\n"
 

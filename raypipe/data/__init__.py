@@ -1,1 +1,1 @@
-"""Files to a cohort: readers, identifiers, transforms, gene sets, audit and simulation."""
+"""From tables to a cohort: samples, genes, transforms, quality checks and simulation."""

@@ -1,19 +1,191 @@
-"""The tables that link features to genes, in our own layout or their publishers'."""
+"""Gene identifiers, and the tables that link probes, miRNAs and positions to genes."""
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from raypipe.data import files
-from raypipe.data.audit import Audit
-from raypipe.data.files import Source
-from raypipe.data.genes import GeneIndex, plain_chromosome
-from raypipe.data.reference import obtain
-from raypipe.data.spec import AnnotationInput
-from raypipe.data.tables import as_text, find_column, open_table, read_columns, to_numbers
+from raypipe.config.study import AnnotationInput
 from raypipe.errors import InputError
+from raypipe.io import files
+from raypipe.io.audit import Audit
+from raypipe.io.files import Source
+from raypipe.io.reference import obtain
+from raypipe.io.tables import as_text, find_column, open_table, read_columns, to_numbers
+
+ENSEMBL = r"ENSG\d{11}"
+ENTREZ = r"\d+"
+
+# Genes whose expression differs by sex. They stay out of discovery even without a gene table.
+_SEX_GENES = {
+    "Y": "AMELY BCORP1 CYorf15A CYorf15B DAZ1 DAZ2 DAZ3 DAZ4 DDX3Y EIF1AY JARID1D KDM5D LINC00278 "
+    "NLGN4Y PCDH11Y PRKY RBMY1A1 RPS4Y1 RPS4Y2 SMCY SRY TBL1Y TMSB4Y TSPY1 TTTY10 TTTY14 TTTY15 "
+    "TXLNGY USP9Y UTY ZFY",
+    "X": "DDX3X EIF1AX EIF2S3 HDHD1 JPX KDM5C KDM6A PNPLA4 PRKX PUDP RPS4X SMC1A STS TSIX TXLNG "
+    "USP9X XIST ZFX ZRSR2",
+}
+XIST = ("XIST", "ENSG00000229807", "7503")
+_SEX_IDS = {
+    "Y": "ENSG00000129824 ENSG00000067048 ENSG00000012817 ENSG00000198692 ENSG00000114374 "
+    "ENSG00000183878 ENSG00000067646 ENSG00000165246 ENSG00000154620 ENSG00000131002 "
+    "ENSG00000099725 6192 8653 8284 9086 8287 7404 7544 22829 9087 246126 5616",
+    "X": "ENSG00000229807 ENSG00000270641 7503 9383",
+}
+
+_RESPELLINGS = (
+    (rf"^({ENSEMBL})\.\d+(_\d+)?(_PAR_Y)?$", r"\1"),
+    (r"^(\d+)\.0$", r"\1"),
+    (r"^(C[0-9XY]+)ORF(\d)", r"\1orf\2"),
+    (r"^(HLA|MT|NKX\d|KRTAP\d+|H[1-4])\.", r"\1-"),  # R turns dashes into dots.
+)
+# What a spreadsheet makes of SEPT2: 2-Sep, Sep-02, 2-Sep-24, or a date in full.
+_MONTHS = {"MAR": "MARCH", "SEP": "SEPT", "DEC": "DEC", "03": "MARCH", "09": "SEPT", "12": "DEC"}
+_DATES = (
+    r"^0?(?P<day>\d{1,2})[-. ]+(?P<month>MAR|SEP|DEC)T?(?:[-. ]\d+)?$",
+    r"^(?P<month>MAR|SEP|DEC)T?[-. ]0?(?P<day>\d{1,2})$",
+    r"^\d{4}-(?P<month>03|09|12)-0?(?P<day>\d{1,2})(?: 00:00:00)?$",
+)
+# The symbols that HGNC replaced because spreadsheets turn them into dates.
+_RENAMED = (
+    {f"MARCH{n}": f"MARCHF{n}" for n in range(1, 12)}
+    | {f"SEPT{n}": f"SEPTIN{n}" for n in range(1, 15)}
+    | {"SEPT15": "SELENOF", "SEP15": "SELENOF", "DEC1": "DELEC1"}
+    | {"MARC1": "MTARC1", "MARC2": "MTARC2"}
+)
+
+
+def _fit(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
+
+
+def undo_dates(names: pd.Series) -> pd.Series:
+    """Return the symbol behind each name that is a date, under the index of `names`."""
+    suspects = names[_fit(pa.array(names, pa.string()), r"(?i)^\d+[-. ]|^(MAR|SEP|DEC)T?[-. ]")]
+    symbols = pd.Series(np.nan, suspects.index, object)
+    for pattern in _DATES if len(suspects) else ():
+        parts = suspects.str.upper().str.extract(pattern).dropna()
+        if len(parts):
+            symbols[parts.index] = parts["month"].map(_MONTHS) + parts["day"]
+    return symbols.dropna()
+
+
+def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
+    """Return identifiers in standard form, as far as that needs no table."""
+    codes, distinct = pd.factorize(np.asarray(names, object))
+    typed = pc.utf8_trim_whitespace(pa.array(distinct, pa.string()))
+    text = pc.utf8_upper(pc.utf8_normalize(typed, "NFKC"))
+    for pattern, replacement in _RESPELLINGS:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    genes = pd.Series(text.to_numpy(zero_copy_only=False), dtype=object)
+    dates = undo_dates(genes)
+    # What cannot be a symbol, such as 1000_at, keeps its letter case.
+    foreign = ~_fit(text, r"^[A-Za-z0-9.@-]*$")
+    genes[foreign] = typed.filter(foreign).to_pandas().str.normalize("NFC").to_numpy()
+    genes[dates.index] = dates
+    renamed = genes.isin(_RENAMED)
+    genes[renamed] = genes[renamed].map(_RENAMED)
+    return pd.Series(genes.to_numpy()[codes], dtype=object)
+
+
+def plain_chromosome(names: pd.Series) -> pd.Series:
+    """Return 7 for chr7 or 7q31, and X for 23."""
+    distinct = pd.Series(names.unique(), names.unique(), object)
+    found = distinct.str.extract(r"(?i)^(?:chr)?(\d+|X|Y)", expand=False).fillna("").astype(str)
+    return names.map(found.str.upper().replace({"23": "X", "24": "Y"}))
+
+
+class GeneIndex:
+    """Resolves symbols, retired symbols, Ensembl IDs and Entrez IDs.
+
+    Each table has a ``symbol`` column and may have ``ensembl``, ``entrez``, ``previous``, ``chr``,
+    ``start`` and ``end``. Where tables name one Ensembl gene differently, the first is followed.
+    """
+
+    def __init__(self, tables: Sequence[pd.DataFrame] = ()) -> None:
+        self.tables: list[pd.DataFrame] = []
+        self._symbols = pd.Series(dtype=object)
+        for table in tables:
+            self._add(table)
+
+    def _add(self, table: pd.DataFrame) -> None:
+        table = table[table["symbol"] != ""].reset_index(drop=True)
+        typed = spell(table["symbol"])
+        symbol = typed.map(self._symbols).astype(object)
+        if "ensembl" in table:
+            symbol = symbol.where(symbol.notna(), spell(table["ensembl"]).map(self._symbols))
+        symbol = symbol.where(symbol.notna(), typed)
+        self.tables.append(table.assign(symbol=symbol))
+
+        def pairs(names: pd.Series) -> pd.DataFrame:
+            frame = pd.DataFrame({"name": spell(names), "symbol": symbol[names.index].to_numpy()})
+            return frame[~frame["name"].isin(["", "NA"])].drop_duplicates()
+
+        found = [pairs(typed)]
+        # An ID that a table gives to a gene and to its read-through goes to the shorter symbol.
+        for column in ("ensembl", "entrez"):
+            if column in table:
+                ids = pairs(table[column]).sort_values("symbol")
+                found.append(ids.sort_values("symbol", key=lambda s: s.str.len(), kind="stable"))
+        if "previous" in table:
+            retired = pairs(table["previous"].str.split(r"[|,;]").explode())
+            found.append(retired.drop_duplicates("name", keep=False))
+        new = pd.concat(found).set_index("name")["symbol"]
+        both = pd.concat([self._symbols, new]) if len(self._symbols) else new
+        self._symbols = both[~both.index.duplicated()]
+
+    @property
+    def names(self) -> pd.Index:
+        """Every identifier that the tables know."""
+        return self._symbols.index
+
+    def resolve(
+        self, names: Sequence[str] | pd.Index | pd.Series, second: pd.Index | None = None
+    ) -> pd.Series:
+        """Return the symbol of each name; a name that no table knows keeps its standard form.
+
+        In ``TP53|7157``, or with `second` names, the other ID serves where the first is unknown.
+        """
+        typed = pd.Series(np.asarray(names, object), dtype=object)
+        other = pd.Series("" if second is None else second.to_numpy(), typed.index, object)
+        paired = typed.str.contains("|", regex=False)
+        if paired.any():
+            halves = typed[paired].str.split("|", expand=True)
+            swap = halves[0].str.match(ENSEMBL) & ~halves[1].str.fullmatch(r"\d*")
+            typed[paired] = halves[0].where(~swap, halves[1])
+            other[paired] = halves[1].where(~swap, halves[0])
+        first, other = spell(typed), spell(other)
+        genes = first.where(~first.isin(["", "?", "NA"]) | other.isin(["", "0", "NA"]), other)
+        if len(self._symbols):
+            for candidate in (other, first):
+                known = candidate.map(self._symbols)
+                genes = genes.where(known.isna(), known)
+        return genes
+
+    @cached_property
+    def _chromosomes(self) -> pd.Series:
+        known = [pd.Series(c, f"{_SEX_GENES[c]} {_SEX_IDS[c]}".split()) for c in "XY"]
+        for table in self.tables:
+            if "chr" in table:
+                chromosome = plain_chromosome(table["chr"]).set_axis(table["symbol"])
+                known.append(chromosome[chromosome.isin(["X", "Y"])].sort_values())
+        merged = pd.concat(known)
+        return merged[~merged.index.duplicated()]
+
+    def sex_chromosome(self, genes: pd.Series) -> pd.Series:
+        """Return X, Y or an empty string for each gene."""
+        return genes.map(self._chromosomes).astype(object).where(lambda c: c.notna(), "")
+
+
+def namespace(names: pd.Series) -> str:
+    """Tell by what most genes are named."""
+    some = GeneIndex().resolve(names[:: max(1, len(names) // 2_000)])
+    shares = {pattern: np.mean(some.str.fullmatch(pattern)) for pattern in (ENSEMBL, ENTREZ)}
+    return next((pattern for pattern, share in shares.items() if share > 0.5), "symbol")
+
 
 CHROMOSOME = ("chr", "chrom", "chromosome", "CpG_chrm", "chromosome_name")
 _SYMBOL = ("symbol", "gene", "gene symbol", "hugo symbol", "hgnc symbol", "gene name")

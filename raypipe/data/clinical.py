@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from raypipe.data import annotated, files
-from raypipe.data.audit import Audit, listing
-from raypipe.data.layout import label_key
-from raypipe.data.matrix import SAMPLE_HEADERS
-from raypipe.data.numbers import is_missing
 from raypipe.data.samples import SampleIndex, loose_keys, parse_barcodes
-from raypipe.data.tables import read_table
-from raypipe.data.workbooks import Sheet
 from raypipe.errors import InputError
+from raypipe.io import files
+from raypipe.io import matrix as annotated
+from raypipe.io.audit import Audit
+from raypipe.io.delimited import label_key
+from raypipe.io.matrix import SAMPLE_HEADERS
+from raypipe.io.numbers import is_missing
+from raypipe.io.tables import Sheet, read_table
+from raypipe.notes import listing
 
 CLS_COLUMN = "class"
 _ID_HEADERS = (*SAMPLE_HEADERS, "id", "")

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from raypipe.data.batch import BatchEffects
-from raypipe.data.transforms import Recipe
+from raypipe.data.transforms import BatchEffects, Recipe
+from raypipe.storage.records import Parts, Record, Stored
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Assay:
 
 
 @dataclass(frozen=True)
-class Cohort:
+class Cohort(Record):
     """All that discovery may see. Outcomes are kept apart, in `Outcomes`.
 
     Attributes
@@ -80,12 +80,18 @@ class Cohort:
         """Each assay's values, as an embedding transforms them."""
         return {name: assay.values for name, assay in self.assays.items()}
 
+    @property
+    def sample_assays(self) -> pd.DataFrame:
+        """A table of which assays each sample has."""
+        measured = {f"has_{name}": assay.measured for name, assay in self.assays.items()}
+        return pd.DataFrame({"sample": self.samples, **measured})
+
     def subset(self, rows: np.ndarray) -> Self:
         """Return the samples at these positions."""
         assays = {name: replace(one, values=one.values[rows]) for name, one in self.assays.items()}
         return replace(self, samples=np.array(self.samples)[rows].tolist(), assays=assays)
 
-    def to_parts(self) -> dict[str, Any]:
+    def to_parts(self) -> Parts:
         """Return the cohort as named data frames, arrays and JSON values."""
         parts: dict[str, Any] = {"samples": self.samples, "gene_sets": self.gene_sets, "assays": []}
         for i, (name, assay) in enumerate(self.assays.items()):
@@ -115,7 +121,7 @@ class Cohort:
         return parts
 
     @classmethod
-    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
+    def from_parts(cls, parts: Stored) -> Self:
         """Invert `to_parts`."""
         assays = {}
         for i, about in enumerate(parts["assays"]):
@@ -144,7 +150,7 @@ class Cohort:
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class Outcomes(Record):
     """What is known of the patients. Only evaluation reads it.
 
     Every frame has the cohort's samples as its index, in order, with NaN where unknown.
@@ -177,7 +183,7 @@ class Outcomes:
         endpoints = {name: table.iloc[rows] for name, table in self.endpoints.items()}
         return replace(self, clinical=self.clinical.iloc[rows], endpoints=endpoints)
 
-    def to_parts(self) -> dict[str, Any]:
+    def to_parts(self) -> Parts:
         """Return the outcomes as named data frames and JSON values."""
         positions = [str(i) for i in range(self.clinical.shape[1])]
         parts: dict[str, Any] = {
@@ -196,7 +202,7 @@ class Outcomes:
         return parts | {name: frame.reset_index(drop=True) for name, frame in frames.items()}
 
     @classmethod
-    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
+    def from_parts(cls, parts: Stored) -> Self:
         """Invert `to_parts`."""
         index = pd.Index(parts["samples"], name="sample")
         clinical = pd.DataFrame(index=index)
@@ -210,3 +216,54 @@ class Outcomes:
         covariates, labels = list(parts["covariates"]), list(parts["labels"])
         batch, columns = parts.get("batch"), list(parts.get("endpoint_columns", []))
         return cls(clinical, endpoints, covariates, labels, dict(parts["units"]), batch, columns)
+
+
+@dataclass(frozen=True)
+class GivenClusters(Record):
+    """The study's own `clusters:`, as each sample's number from 1."""
+
+    clusters: np.ndarray
+
+
+@dataclass(frozen=True)
+class Signatures(Record):
+    """The genes of each of the study's `signatures:`, spelt as in `Assay.genes`."""
+
+    sets: dict[str, list[str]]
+
+
+def own_genes(assay: Assay) -> pd.DataFrame:
+    """Return the links to the genes that features measure. A miRNA's targets are not such."""
+    return assay.genes.iloc[:0] if assay.kind == "mirna" else assay.genes
+
+
+def feature_labels(assay: Assay, columns: np.ndarray) -> pd.DataFrame:
+    """Return each ``feature`` and its ``gene``, which is empty where it would add nothing.
+
+    A feature in three genes gets the first of them and "+2".
+    """
+    links = own_genes(assay)
+    first = links.drop_duplicates("feature").set_index("feature")["gene"].astype(object)
+    more = np.bincount(links["feature"].to_numpy(int), minlength=len(assay.features))[columns] - 1
+    genes = first.reindex(columns, fill_value="").to_numpy()
+    genes[more > 0] += np.char.add(" +", more[more > 0].astype(str))
+    names = np.array(assay.features, object)[columns]
+    return pd.DataFrame({"feature": names, "gene": np.where(genes == names, "", genes)})
+
+
+def full_names(features: pd.DataFrame) -> pd.Series:
+    """Return names such as ``cg0123 (methylation, TP53)``, which are unique across assays."""
+    genes = (", " + features["gene"]).where(features["gene"] != "", "")
+    return features["feature"] + " (" + features["assay"] + genes + ")"
+
+
+def partners(fitted: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    """Pair assays, each given as its name and its kind: by name, or else as the only of a kind."""
+    pairs = {}
+    for name, kind in fitted.items():
+        alike = [other for other in given if given[other] == kind]
+        if name in alike:
+            pairs[name] = name
+        elif len(alike) == 1 == list(fitted.values()).count(kind):
+            pairs[name] = alike[0]
+    return pairs

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from raypipe.data.annotation import Annotation, mirna_keys, read_probes, split_genes
-from raypipe.data.audit import Audit, listing
-from raypipe.data.genes import undo_dates
-from raypipe.data.matrix import Matrix
+from raypipe.config.study import AssayInput
+from raypipe.data.annotation import Annotation, mirna_keys, read_probes, split_genes, undo_dates
 from raypipe.data.readers import read_names
-from raypipe.data.spec import AssayInput
 from raypipe.errors import InputError
+from raypipe.io.audit import Audit
+from raypipe.io.matrix import Matrix
+from raypipe.notes import listing
 
 _CPG = r"(?i)^(cg\d+|ch\.\w+\.\d+[FR]|rs\d+)(?:_[TB][CO]\d+)?$"
 _REGION = r"(?i)^(?:chr)?(\d\d?|X|Y)(?:[pq](?:\d|$)|:)"

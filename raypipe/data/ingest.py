@@ -2,33 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from raypipe.config.study import Inputs
 from raypipe.data import pathways, selection
-from raypipe.data.annotation import Annotation
-from raypipe.data.assays import finish_assay, transform_assay
-from raypipe.data.audit import Audit, InputFile
-from raypipe.data.batch import require_correctable
+from raypipe.data.annotation import Annotation, namespace, spell
+from raypipe.data.assays import finish_assay, gather, transform_assay
 from raypipe.data.checks import Evidence, check_samples
 from raypipe.data.clinical import Clinical
-from raypipe.data.cohort import Assay, Cohort, Outcomes
+from raypipe.data.cohort import Assay, Cohort, GivenClusters, Outcomes, Signatures
 from raypipe.data.features import link_genes, name_rows, naming
-from raypipe.data.gene_sets import read_gene_sets
-from raypipe.data.genes import namespace, spell
-from raypipe.data.long_tables import mask_panels
-from raypipe.data.matrix import Matrix
-from raypipe.data.orientation import orient
+from raypipe.data.mutations import mask_panels
 from raypipe.data.outcomes import as_categories, build_outcomes, interpret, recorded_sex
-from raypipe.data.readers import read_assays
-from raypipe.data.reference import Unavailable
+from raypipe.data.pathways import read_gene_sets
+from raypipe.data.readers import orient, read_assays
 from raypipe.data.samples import SampleIndex
-from raypipe.data.spec import Inputs
-from raypipe.data.supplied import OwnClusters, read_signatures
-from raypipe.data.values import gather
+from raypipe.data.transforms import require_correctable
+from raypipe.data.user_clusters import UserClusters, read_signatures
 from raypipe.errors import InputError
+from raypipe.io.audit import Audit, InputFile
+from raypipe.io.matrix import Matrix
+from raypipe.io.reference import Unavailable
 
 DEFAULT_GENE_SETS = "pid"
 
@@ -39,20 +35,16 @@ class Ingested:
 
     Attributes
     ----------
-    partition
-        With `clusters:`, the part ``clusters``: each sample's cluster, from 1.
     names
-        The labels in `clusters:` that those numbers stand in for.
-    signatures
-        With `signatures:`, the part ``sets``: the genes of each, spelt as in `Assay.genes`.
+        The labels in `clusters:` that the numbers of `partition` stand in for.
     """
 
     cohort: Cohort
     outcomes: Outcomes
     audit: Audit
-    partition: dict[str, Any] | None = None
+    partition: GivenClusters | None = None
     names: dict[int, str] = field(default_factory=dict)
-    signatures: dict[str, Any] | None = None
+    signatures: Signatures | None = None
 
 
 def read_study(
@@ -91,7 +83,7 @@ class _Ingestion:
         self.clinical = Clinical(study.clinical, self.audit)
         self.matrices: dict[str, Matrix] = {}
         self.unavailable: dict[str, Unavailable] = {}
-        self.clusters: OwnClusters | None = None
+        self.clusters: UserClusters | None = None
 
     def run(self, may_lack: bool) -> Ingested:
         study, audit = self.study, self.audit
@@ -122,13 +114,14 @@ class _Ingestion:
         network = self.annotation.network() if self.needs_network else None
         check_samples(evidence, samples, recorded_sex(table), audit)
         cohort = Cohort(samples.tolist(), assays, members, gene_sets, network)
+        audit.sample_assays = cohort.sample_assays
         partition, signatures, names = None, None, dict[int, str]()
         if self.clusters:
             numbers, names = self.clusters.numbered(cohort.samples)
-            partition = {"clusters": numbers}
+            partition = GivenClusters(numbers)
         if study.signatures is not None:
             genes = self.annotation.genes
-            signatures = {"sets": read_signatures(study.signatures, genes, assays, audit)}
+            signatures = Signatures(read_signatures(study.signatures, genes, assays, audit))
         return Ingested(cohort, outcomes, audit, partition, names, signatures)
 
     def _read_assays_and_gene_sets(self) -> pd.DataFrame | None:
@@ -153,7 +146,7 @@ class _Ingestion:
         if self.study.clusters is None:
             return keep
         orders = [matrix.columns for matrix in self.matrices.values()]
-        self.clusters = OwnClusters(self.study.clusters, samples, orders, self.audit)
+        self.clusters = UserClusters(self.study.clusters, samples, orders, self.audit)
         return self.clusters.narrow(keep)
 
     def _batches(self, table: pd.DataFrame, outcomes: Outcomes) -> pd.Series | None:

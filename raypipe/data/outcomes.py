@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from raypipe.data.audit import Audit, listing
+from raypipe.config.study import EndpointInput, Inputs
 from raypipe.data.clinical import CLS_COLUMN, Clinical
 from raypipe.data.cohort import Outcomes
-from raypipe.data.layout import label_key
-from raypipe.data.matrix import SAMPLE_HEADERS
-from raypipe.data.numbers import NotANumber, NumberReader, is_missing, is_number
-from raypipe.data.spec import EndpointInput, Inputs
-from raypipe.data.tables import find_column, to_numbers
 from raypipe.errors import InputError
+from raypipe.io.audit import Audit
+from raypipe.io.delimited import label_key
+from raypipe.io.matrix import SAMPLE_HEADERS
+from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number
+from raypipe.io.tables import find_column, to_numbers
+from raypipe.notes import listing
 
 _EVENT = (
     "dead deceased died death yes y true t event relapse relapsed recurred recurrence progressed "

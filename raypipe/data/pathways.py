@@ -1,14 +1,59 @@
-"""Which features of each assay belong to each pathway."""
+"""Gene sets, and which features of each assay belong to each."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from math import ceil
 
 import numpy as np
 import pandas as pd
 
-from raypipe.data.audit import Audit, listing
 from raypipe.data.cohort import Assay
 from raypipe.errors import InputError
+from raypipe.io import files
+from raypipe.io.audit import Audit
+from raypipe.io.reference import obtain
+from raypipe.io.tables import open_table, read_columns
+from raypipe.notes import listing
+
+_COLUMNS = {
+    "set": ("pathway", "set", "gene set", "gs_name", "term", "source"),
+    "gene": ("gene", "gene symbol", "symbol", "target"),
+}
+
+
+def read_gene_sets(
+    source: files.Source | Mapping[str, Sequence[str]], audit: Audit
+) -> pd.DataFrame:
+    """Return the columns ``set`` and ``gene``, with genes as they are typed."""
+    if isinstance(source, Mapping):
+        return _as_pairs(source, "gene_sets")
+    file = obtain(source, audit, purpose="score pathways")[0]
+    if isinstance(file, str) and files.extension(file) in (".gmt", ".txt", ""):
+        return _as_pairs(_read_gmt(file), files.describe(file))
+    with open_table(file) as table:
+        return read_columns(table, _COLUMNS, required=list(_COLUMNS))
+
+
+def _as_pairs(sets: Mapping[str, Sequence[str]], name: str) -> pd.DataFrame:
+    pairs = pd.Series(dict(sets), dtype=object).explode().dropna()
+    if pairs.empty:
+        raise InputError(
+            f"{name}: there are no gene sets. Each line of a GMT file holds a name, a description "
+            "and then the genes, separated by tabs."
+        )
+    return pd.DataFrame({"set": pairs.index, "gene": pairs.to_numpy()})
+
+
+def _read_gmt(uri: str) -> dict[str, list[str]]:
+    sets: dict[str, list[str]] = {}
+    for line in filter(None, files.read_text(uri, limit=64 * 2**20).split("\n")):
+        name, *cells = (cell.strip().strip('"') for cell in line.split("\t"))
+        genes = sorted(set(cells[1:]) - {""})
+        if genes and sets.setdefault(name, genes) != genes:
+            raise InputError(
+                f"{files.redact(uri)}: two different gene sets are named {name!r}. Rename one."
+            )
+    return sets
+
 
 MIN_PATHWAY_FEATURES = 3
 MIN_PATHWAYS = 5

@@ -3,14 +3,13 @@
 import numpy as np
 import pandas as pd
 
-from raypipe.data import files
-from raypipe.data.annotation import CHROMOSOME, Annotation
-from raypipe.data.genes import plain_chromosome
-from raypipe.data.layout import Table
-from raypipe.data.long_tables import SAMPLE
-from raypipe.data.matrix import Matrix
-from raypipe.data.tables import find_column, read_columns, to_numbers
+from raypipe.data.annotation import CHROMOSOME, Annotation, plain_chromosome
+from raypipe.data.mutations import SAMPLE
 from raypipe.errors import InputError
+from raypipe.io import files
+from raypipe.io.delimited import Table
+from raypipe.io.matrix import Matrix
+from raypipe.io.tables import find_column, read_columns, to_numbers
 
 BIN = 1_000_000
 _COLUMNS = {

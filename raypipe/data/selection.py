@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
-from raypipe.data.audit import Audit, listing
+from raypipe.config.study import Inputs, SampleChoice
 from raypipe.data.clinical import Clinical
-from raypipe.data.matrix import Matrix, require_unique
 from raypipe.data.outcomes import matches
 from raypipe.data.samples import SampleIndex, parse_barcodes, unite
-from raypipe.data.spec import Inputs, SampleChoice
 from raypipe.data.transforms import ABUNDANCES, MIN_DEPTH_FEATURES
 from raypipe.errors import InputError
+from raypipe.io.audit import Audit
+from raypipe.io.matrix import Matrix, require_unique
+from raypipe.notes import listing
 
 MAX_SAMPLES = 100_000
 

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from raypipe.data import files
 from raypipe.errors import InputError, StorageError
+from raypipe.io import files
 
 INFORMATIVE_SHARE = 0.6
 _SEX_GENES = {"XIST": "X", "RPS4Y1": "Y", "DDX3Y": "Y", "KDM5D": "Y"}

@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score
 
+from raypipe.clustering.partition import carry_numbers
 from raypipe.errors import InputError
-from raypipe.pipeline.redrawing import write_new
 from raypipe.pipeline.result import Result, load
 from raypipe.reporting.page import draw
 from raypipe.reporting.source import Source
-from raypipe.stages.continuity import carry_numbers
-from raypipe.storage.exports import render
+from raypipe.storage.encoding import render
 from raypipe.storage.location import Location
 
 Run = str | os.PathLike[str] | Result
@@ -85,8 +84,7 @@ def compare(*runs: Run, out: str | os.PathLike[str] | None = None) -> Comparison
                 f"{title} and {reference} share no sample, so their clusters cannot be matched. To "
                 "set one cohort against another's subtypes, use `raypipe predict`."
             )
-        earlier = {"clusters": first.reset_index()}
-        numbers = carry_numbers(clusters.index.tolist(), clusters.to_numpy(), earlier)
+        numbers = carry_numbers(clusters.index.tolist(), clusters.to_numpy(), first)
         matched[title] = pd.Series(numbers, clusters.index, "Int64")
         rows = clusters.to_frame().assign(
             matched=numbers, same=numbers == first.reindex(clusters.index)
@@ -106,7 +104,7 @@ def compare(*runs: Run, out: str | os.PathLike[str] | None = None) -> Comparison
     folder = Location.of(out)
     summary = {"names": loaded[0].summary.get("names", {}), "warnings": []}
     report = draw(Source(folder, {"command": "compare", "artifacts": {}}, tables, summary))
-    write_new(folder, report.files() | render(tables, summary | {"warnings": report.warnings}))
+    folder.write_new(report.files() | render(tables, summary | {"warnings": report.warnings}))
     return Comparison(**tables, written=folder.uri)
 
 

@@ -4,23 +4,35 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from raypipe.config import ClusterSettings, Settings
+import numpy as np
+
+from raypipe.clustering import stage as cluster
+from raypipe.clustering.partition import Clustering
+from raypipe.clustering.search import clusterer_name
+from raypipe.config import PLACEMENT, Settings
 from raypipe.data.cohort import Cohort
+from raypipe.embedding import stage as embed
 from raypipe.errors import InputError
-from raypipe.pipeline.reading import Reading, audit_parts, settings_of
+from raypipe.evaluation import guided_search
+from raypipe.evaluation import stage as evaluate
+from raypipe.execution.steps import INGEST, Stage, Step, computation, ingestion
+from raypipe.explanation import stage as explain
+from raypipe.notes import note
+from raypipe.pipeline import changes
+from raypipe.pipeline.reading import Reading, settings_of
+from raypipe.pipeline.result import Result
 from raypipe.pipeline.runner import Plan
-from raypipe.stages.clustering.search import clusterer_name
-from raypipe.stages.embeddings import METHODS
-from raypipe.stages.steps import Step, computation, decisive_settings, ingestion, stored
-from raypipe.storage.artifacts import Artifact, Parts, fingerprint
+from raypipe.prediction import stage as predict
+from raypipe.prediction import training as classify
+from raypipe.prediction.calls import call
+from raypipe.storage.artifacts import Artifact, fingerprint
 from raypipe.storage.location import Location
 from raypipe.storage.output import Version
-from raypipe.study import Study
+from raypipe.storage.records import Findings, Record
 
-CLUSTERING = {"k", "k_max", "beta", "runs", "permutations", "clusterer"}
-_LATER = {"evaluation", "match"}
-_INGESTED = {"cohort", "partition", "signatures"}
-_COMPARISON = ("newcomers", "changes")
+_GIVEN = {"cohort", "partition", "signatures"}
+_ROUNDING = 1e-5
+"""Processors round a logarithm differently. Values as close as this are the same measurement."""
 
 
 def plan_study(reading: Reading, store: Location, earlier: Version | None) -> Plan:
@@ -55,18 +67,18 @@ def changes_nothing(plan: Plan, version: Version) -> bool:
     """Return whether `version` answers the plan's cohort, outcomes and settings already."""
     keys = {step.output.stage: step.output.key for step in plan.steps}
     now = next(step.given or {} for step in plan.steps if step.output.stage == "outcomes")
-    then = version.artifact("outcomes")
+    then, ignored = version.artifact("outcomes"), {*PLACEMENT, "match"}
     return (
-        all(keys.get(name) == version.record["artifacts"].get(name) for name in _INGESTED)
+        all(keys.get(name) == version.record["artifacts"].get(name) for name in _GIVEN)
         and then.is_finished()
         # An earlier release stored fewer facts of the same outcomes.
         and then.key == fingerprint({name: now.get(name) for name in then.read()})
-        and _same_settings(plan.settings, version, ignoring={"match"})
-        and plan.summary["names"] == version.record["settings"].get("names", {})
+        and plan.settings.model_dump(exclude=ignored)
+        == Result(version).settings.model_dump(exclude=ignored)
     )
 
 
-def blank_summary(n_samples: int, settings: ClusterSettings) -> dict[str, Any]:
+def blank_summary(n_samples: int, settings: Settings) -> dict[str, object]:
     """Return the entries that every clustering's summary has."""
     return {
         "n_samples": n_samples,
@@ -91,91 +103,87 @@ class _Planner:
 
     def ingest(self) -> None:
         ingested, earlier = self.reading.ingested, self.earlier
-        given = {
-            "cohort": ingested.cohort.to_parts(),
-            "outcomes": ingested.outcomes.to_parts(),
-            "audit": audit_parts(ingested),
+        given: dict[str, Record | None] = {
+            "cohort": ingested.cohort,
+            "outcomes": ingested.outcomes,
+            "audit": ingested.audit,
             "partition": ingested.partition,
             "signatures": ingested.signatures,
         }
-        for name, parts in given.items():
-            if parts is not None:
-                self.steps[name] = ingestion(self.store, name, parts, self.settings)
+        for name, record in given.items():
+            if record is not None:
+                self.steps[name] = ingestion(self.store, name, record)
         if earlier is None:
             return
-        if not self._unchanged("cohort"):
-            # Another release may describe the same values in other words.
-            then = Cohort.from_parts(earlier.artifact("cohort").read())
-            if _measurements(then) == _measurements(ingested.cohort):
-                self._keep("ingest", "cohort")
+        # Another release may describe the same values in other words.
+        if not self._unchanged("cohort") and _same_measurements(
+            earlier.artifact("cohort").load(Cohort), ingested.cohort
+        ):
+            self._keep(INGEST, "cohort")
         same = (
             earlier.record.get("request", {}).get("inputs") == self.reading.hashes.request["inputs"]
         )
         if same and self._unchanged("cohort") and earlier.artifact("audit").is_finished():
-            self._keep("ingest", "audit")  # It may have been pruned.
+            self._keep(INGEST, "audit")  # It may have been pruned.
 
     def discover(self) -> None:
         settings = self.settings
         self._fit(
-            "embed",
-            "embedding",
+            guided_search.STAGE if settings.guided_by_outcomes else embed.STAGE,
             ("cohort", "outcomes") if settings.reads_outcomes else ("cohort",),
-            CLUSTERING | _LATER | (set(METHODS) - set(settings.methods)),
             self._earlier(earlier="embedding"),
         )
         numbers = (
             {} if "partition" in self.steps else self._earlier(earlier_clustering="clustering")
         )
-        self._fit("cluster", "clustering", ("cohort", "embedding", "partition"), _LATER, numbers)
+        self._fit(cluster.STAGE, ("cohort", "embedding", "partition"), numbers)
 
     def describe(self) -> None:
-        fit = ("cohort", "embedding", "clustering")
-        self._compute("explain", "explanation", self._made(*fit, "signatures"), _LATER)
-        self._compute("lock", "classifier", self._made(*fit, "partition"), _LATER)
-        self._compute("evaluate", "evaluation", self._made(*fit, "outcomes"), {"match"})
+        stages: list[Stage[Any, Any]] = [explain.STAGE, classify.STAGE, evaluate.STAGE]
+        for stage in stages:
+            self._compute(stage, self._made(*self.steps))
 
     def compare(self) -> None:
         if (earlier := self.earlier) is None:
             return
         if self._unchanged("clustering", "outcomes"):
             # The comparison that led to this fit and these outcomes still stands.
-            for stage, name in zip(("ingest", "changes"), _COMPARISON, strict=True):
+            for stage, name in ((INGEST, "newcomers"), (changes.STAGE.name, "changes")):
                 if name in self.before and earlier.artifact(name).is_finished():
                     self._keep(stage, name)
             return
-        known = earlier.artifact("clustering").read()["clusters"]["sample"]
+        known = earlier.artifact("clustering").load(Clustering).by_sample.index
         if added := set(self.reading.ingested.cohort.samples) - set(known):
-            parts = _calls(earlier, self.reading.study, added)
-            newcomers = ingestion(self.store, "newcomers", parts, self.settings)
-            self.steps = {"newcomers": newcomers, **self.steps}
-        inputs = self._made("cohort", "clustering", "newcomers")
-        inputs |= self._earlier(earlier_cohort="cohort", earlier_clustering="clustering")
-        self._compute("changes", "changes", inputs, set(Settings.model_fields))
+            calls = ingestion(self.store, "newcomers", self._calls(earlier, added))
+            self.steps = {"newcomers": calls, **self.steps}
+        then = self._earlier(earlier_cohort="cohort", earlier_clustering="clustering")
+        self._compute(changes.STAGE, self._made(*self.steps) | then)
+
+    def _calls(self, earlier: Version, samples: set[str]) -> changes.EarlierCalls:
+        """Return what the classifier of `earlier` says of `samples`, or why it cannot read them."""
+        try:
+            classifier = Result(earlier).classifier()
+            query, _ = predict.read(classifier, self.reading.study)
+        except InputError as error:
+            warning = note("new_patients_not_classified", cause=str(error))
+            return changes.EarlierCalls(findings=Findings(warnings=[warning]))
+        calls = call(classifier, query.samples, query.assays).clusters
+        return changes.EarlierCalls(calls[calls["sample"].isin(samples)].reset_index(drop=True))
 
     def _fit(
-        self,
-        stage: str,
-        name: str,
-        reads: tuple[str, ...],
-        ignoring: set[str],
-        follows: Mapping[str, Artifact],
+        self, stage: Stage[Any, Any], reads: tuple[str, ...], follows: Mapping[str, Artifact]
     ) -> None:
-        earlier = self.earlier
-        if earlier and self._unchanged(*reads) and _same_settings(self.settings, earlier, ignoring):
-            self._keep(stage, name)
+        then = self.earlier and stage.reads(Result(self.earlier).settings)
+        if then == stage.reads(self.settings) and self._unchanged(*reads):
+            self._keep(stage.name, stage.artifact)
         else:
-            self._compute(stage, name, {**self._made(*reads), **follows}, ignoring)
+            self._compute(stage, {**self._made(*reads), **follows})
 
-    def _compute(
-        self, stage: str, name: str, inputs: Mapping[str, Artifact], ignoring: set[str]
-    ) -> None:
-        step = computation(self.store, stage, name, inputs, self.settings, ignoring=ignoring)
-        self.steps[name] = step
+    def _compute(self, stage: Stage[Any, Any], available: Mapping[str, Artifact]) -> None:
+        self.steps[stage.artifact] = computation(self.store, stage, available, self.settings)
 
     def _keep(self, stage: str, name: str) -> None:
-        self.steps[name] = stored(
-            stage, Artifact(self.store, name, self.before[name]), self.settings
-        )
+        self.steps[name] = Step(stage, Artifact(self.store, name, self.before[name]))
 
     def _made(self, *names: str) -> dict[str, Artifact]:
         return {name: self.steps[name].output for name in names if name in self.steps}
@@ -189,22 +197,12 @@ class _Planner:
         return all(keys.get(name) == self.before.get(name) for name in names)
 
 
-def _calls(earlier: Version, study: Study, samples: set[str]) -> Parts:
-    """Return what the classifier of `earlier` says of `samples`, or why it cannot read them."""
-    from raypipe.pipeline.prediction import classify
+def _same_measurements(then: Cohort, now: Cohort) -> bool:
+    def layout(cohort: Cohort) -> str:
+        parts = {k: v for k, v in cohort.to_parts().items() if not k.startswith("values_")}
+        return fingerprint(parts | {"assays": {n: a.kind for n, a in cohort.assays.items()}})
 
-    try:
-        calls = classify(earlier, study)
-    except InputError as error:
-        return {"warnings": [f"The earlier classifier could not judge the newcomers. {error}"]}
-    return {"calls": calls[calls["sample"].isin(samples)].reset_index(drop=True)}
-
-
-def _same_settings(settings: ClusterSettings, version: Version, ignoring: set[str]) -> bool:
-    then = Settings.model_validate(version.record["settings"])
-    return decisive_settings(then, ignoring) == decisive_settings(settings, ignoring)
-
-
-def _measurements(cohort: Cohort) -> str:
-    kinds = {name: assay.kind for name, assay in cohort.assays.items()}
-    return fingerprint({**cohort.to_parts(), "assays": kinds})
+    return layout(then) == layout(now) and all(
+        np.allclose(values, now.values[name], _ROUNDING, _ROUNDING, equal_nan=True)
+        for name, values in then.values.items()
+    )

@@ -1,7 +1,7 @@
-"""Read and check a study, and tell whether its input is what it was."""
+"""Read and check a study, estimate its cost, and tell whether its input is what it was."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,18 +9,76 @@ from typing import Any, NamedTuple
 import pandas as pd
 from rich.console import Console
 
-from raypipe.config import Settings
-from raypipe.data import files
-from raypipe.data.audit import Audit, InputFile
+from raypipe.clustering import clusterers as snmf
+from raypipe.clustering.consensus import MOST_PAIRED
+from raypipe.clustering.search import clusterer_name
+from raypipe.clustering.stage import candidate_ks
+from raypipe.config import PLACEMENT, Settings
+from raypipe.config.study import REFERENCE_NAMES, Inputs, Study
+from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import Ingested, read_study
-from raypipe.data.spec import REFERENCE_NAMES, Inputs
+from raypipe.embedding.pathme.tasks import budget
+from raypipe.embedding.stage import METHODS, embedding
 from raypipe.errors import InputError
-from raypipe.pipeline.estimate import Estimate, estimate
-from raypipe.stages.cluster import candidate_ks
-from raypipe.stages.embeddings import METHODS, embedding
-from raypipe.stages.steps import PLACEMENT
-from raypipe.storage.artifacts import Parts, fingerprint, nest
-from raypipe.study import Study
+from raypipe.evaluation import stage as evaluate
+from raypipe.io import files
+from raypipe.io.audit import Audit, InputFile
+from raypipe.storage.artifacts import fingerprint
+
+_PROCESS_BYTES = 0.4 * 2**30
+
+
+class Estimate(NamedTuple):
+    """The work on one core, and the memory of all processes with two workers."""
+
+    cpu_seconds: float
+    memory_bytes: float
+
+    def __str__(self) -> str:
+        scales = ((3600, "hours"), (60, "minutes"), (0, "seconds"))
+        size, unit = next(scale for scale in scales if self.cpu_seconds >= 2 * scale[0])
+        return (
+            f"Roughly {float(f'{self.cpu_seconds / max(size, 1):.1g}'):.0f} {unit} on one core, "
+            f"and {self.memory_bytes / 2**30:.1f} GiB of memory."
+        )
+
+
+def estimate(cohort: Cohort, ks: Sequence[int], settings: Settings) -> Estimate:
+    """Scale timings from one recent x86 core to this cohort. Expect to be off threefold."""
+    n = len(cohort.samples)
+    seconds, n_scores = _factor_seconds(cohort, settings), 30
+    if "pathme" in settings.methods:
+        seconds, n_scores = seconds + _pathme_seconds(cohort, settings), len(cohort.pathways)
+    runs, permutations = snmf.effort(settings)
+    if clusterer_name(settings) == "snmf":
+        paired = min(n, MOST_PAIRED)
+        n_betas = len(snmf.given_betas(settings)) or 1
+        seconds += 6e-9 * n * n_scores * sum(ks) * runs * n_betas * (1 + 2 * permutations)
+        seconds += 4e-8 * paired**2 * len(ks) * n_betas * (1 + permutations)
+        pairs = 20 * paired**2
+    else:
+        seconds, pairs = seconds + 1e-7 * n * sum(ks) * runs, 0
+    data = sum(assay.values.nbytes for assay in cohort.assays.values())
+    worker = _PROCESS_BYTES + max(settings.stack_memory_mb << 20, pairs)
+    memory = 4 * data + (worker if settings.engine == "inline" else 2 * worker + 4 * _PROCESS_BYTES)
+    return Estimate(8 + seconds, memory)
+
+
+def _pathme_seconds(cohort: Cohort, settings: Settings) -> float:
+    n, limit = len(cohort.samples), settings.pathme.max_features
+    features = sum(min(len(f), limit) for found in cohort.pathways.values() for f in found.values())
+    evaluations, max_epochs = budget(settings)
+    fits, share = evaluations * settings.pathme.folds, min(1, 24 / len(cohort.pathways))
+    if settings.preset.published_pathme:
+        return 1.5e-8 * features * n * min(max_epochs, 150) * (fits + 1)
+    return 2e-8 * features * (min(n, 512) * min(max_epochs, 40) * (fits * share + 1) + 10 * n)
+
+
+def _factor_seconds(cohort: Cohort, settings: Settings) -> float:
+    features = sum(min(assay.discovery.sum(), 5000) for assay in cohort.assays.values())
+    effort = 50 if settings.preset.published_maui else 1 + settings.preset.maui_evaluations
+    return 1e-6 * features * len(cohort.samples) * (effort if "maui" in settings.methods else 0.2)
+
 
 Uri = str | os.PathLike[str]
 StudySource = Uri | Mapping[str, Any] | Study
@@ -87,37 +145,23 @@ class Reading:
 
 def read(study: Study, hashes: Hashes) -> Reading:
     """Ingest a study, or raise `InputError` for whatever would stop a later stage."""
-    from raypipe.stages import evaluate
-
+    embedding(study.methods)  # An unknown method is refused before any file is read.
     ingested = read_study(
         study,
-        needs_pathways=any(METHODS[name].needs_pathways for name in study.methods),
+        needs_pathways=any(METHODS[name].NEEDS_PATHWAYS for name in study.methods),
         needs_network=study.needs_network,
         # Whoever names gene sets wants their scores, and should hear at once that none map.
-        may_lack=study.method == "auto" and study.protocol != "paper" and study.gene_sets is None,
+        may_lack=study.method == "auto" and len(study.methods) > 1 and study.gene_sets is None,
         hashed=hashes.files,
     )
     cohort, outcomes = ingested.cohort, ingested.outcomes
-    usable = [m for m in study.methods if cohort.pathways or not METHODS[m].needs_pathways]
+    usable = [m for m in study.methods if cohort.pathways or not METHODS[m].NEEDS_PATHWAYS]
     settled = {"method": usable if usable[1:] else usable[0], "names": ingested.names | study.names}
     study = study.model_copy(update=settled)
     ks = candidate_ks(len(cohort.samples), study, source="the cohort")
     embedding(study.methods).check(cohort, outcomes, study)
     evaluate.check(outcomes, study)
     return Reading(study, hashes, ingested, Check(ingested.audit, estimate(cohort, ks, study)))
-
-
-def audit_parts(ingested: Ingested) -> Parts:
-    """Return the audit with its tables."""
-    cohort, audit = ingested.cohort, ingested.audit
-    measured = {f"has_{name}": assay.measured for name, assay in cohort.assays.items()}
-    tables = {
-        "sample_assays": pd.DataFrame({"sample": cohort.samples, **measured}),
-        "dropped": pd.DataFrame(
-            audit.dropped, columns=["sample", "assay", "reason"], dtype="string"
-        ),
-    }
-    return {**audit.to_parts(), **nest("tables", tables)}
 
 
 def settings_of(study: Study) -> Settings:

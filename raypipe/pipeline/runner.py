@@ -1,5 +1,6 @@
 """Carry out a plan: run the steps that are not finished, then publish their results."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -8,20 +9,61 @@ from typing import Any
 
 import pandas as pd
 from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 
 from raypipe.config import ClusterSettings, Settings
 from raypipe.errors import InputError
-from raypipe.pipeline.progress import progress_bars, tracked
+from raypipe.execution import steps, work
+from raypipe.execution.work import InlineEngine, one_thread, torch_device
+from raypipe.notes import as_json
 from raypipe.pipeline.result import Result
 from raypipe.reporting.source import Source
-from raypipe.stages import steps
-from raypipe.stages.hardware import one_thread, torch_device
-from raypipe.stages.work import InlineEngine
-from raypipe.storage.artifacts import Parts, fingerprint, library_versions, unnest
-from raypipe.storage.exports import render
+from raypipe.storage.artifacts import fingerprint, library_versions
+from raypipe.storage.encoding import render
 from raypipe.storage.location import Location
-from raypipe.storage.output import Output, Turn
+from raypipe.storage.output import Claim, Output
+from raypipe.storage.records import Findings, Stored
 from raypipe.storage.status import StatusWriter
+
+
+def progress_bars(console: Console) -> Progress:
+    """Return the display, to be entered while it is in use."""
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    return Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
+
+
+@contextmanager
+def tracked(stage: str, bars: Progress, status: StatusWriter) -> Iterator[work.Progress]:
+    """Yield the function through which a stage reports the finished items of its work."""
+    started, whole = time.perf_counter(), bars.add_task(stage, total=1)
+    rows: dict[str, TaskID] = {}
+    counts: dict[str, tuple[int, int]] = {}
+
+    def report(name: str, done: int, total: int) -> None:
+        if name not in rows:
+            rows[name] = bars.add_task(f"  {name}", total=total)
+        bars.update(rows[name], completed=done, total=total)
+        counts[name] = (done, total)
+        status.update(stage, work=counts, seconds=time.perf_counter() - started)
+
+    status.update(stage, state="running")
+    if not bars.console.is_terminal and not bars.console.is_jupyter:
+        bars.console.print(f"{stage}: started")  # A job's log shows no bars until the end.
+    state = "stopped"
+    try:
+        yield report
+        state = "finished"
+        bars.update(whole, completed=1)
+    finally:
+        status.update(stage, state=state, seconds=time.perf_counter() - started)
+
 
 _NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures"}
 
@@ -45,7 +87,7 @@ class Plan:
     settings: ClusterSettings
     summary: Mapping[str, Any]
     record: Mapping[str, Any]
-    turn: Turn | None = None
+    turn: Claim | None = None
 
 
 def require_usable(output: Output, command: str) -> None:
@@ -64,12 +106,12 @@ def carry_out(plan: Plan, output: Output, console: Console) -> Result:
     name = fingerprint({"artifacts": artifacts, "summary": plan.summary, **plan.record})
     todo = [step for step in plan.steps if not step.output.is_finished()]
     with StatusWriter(output.store, plan.command) as status:
-        waiting = {step.stage for step in todo}
+        waiting = {step.name for step in todo}
         for step in plan.steps:
-            status.update(step.stage, state="waiting" if step.stage in waiting else "reused")
+            status.update(step.name, state="waiting" if step.name in waiting else "reused")
         if todo:
             with _executor(todo, plan.settings) as execute, progress_bars(console) as bars:
-                for stage, group in groupby(todo, key=lambda step: step.stage):
+                for stage, group in groupby(todo, key=lambda step: step.name):
                     with tracked(stage, bars, status) as report:
                         for step in group:
                             execute(step, report)
@@ -78,7 +120,7 @@ def carry_out(plan: Plan, output: Output, console: Console) -> Result:
             settings = plan.settings.model_dump(mode="json", include=set(Settings.model_fields))
             record = {"command": plan.command, "settings": settings, "artifacts": artifacts}
             record = {**record, **plan.record}
-            version = output.save(name, _files(plan, output.store, record), record)
+            version = output.save(name, *_results(plan, output.store, record))
         output.publish(version, plan.turn)
     return Result(version)
 
@@ -86,11 +128,11 @@ def carry_out(plan: Plan, output: Output, console: Console) -> Result:
 def _executor(
     todo: Sequence[steps.Step], settings: ClusterSettings
 ) -> AbstractContextManager[steps.Executor]:
-    if all(step.given is not None for step in todo):  # Storing parts needs neither Ray nor torch.
+    if all(step.stage is None for step in todo):  # Storing parts needs neither Ray nor torch.
         return nullcontext(lambda step, report: steps.execute(step, InlineEngine(), report))
     if settings.engine == "inline":
         return _inline(settings)
-    from raypipe.distributed.actors import ray_executor
+    from raypipe.execution.ray.actors import ray_executor
 
     return ray_executor(todo, settings)
 
@@ -102,36 +144,41 @@ def _inline(settings: ClusterSettings) -> Iterator[steps.Executor]:
         yield lambda step, report: steps.execute(step, engine, report)
 
 
-def _files(plan: Plan, store: Location, record: Mapping[str, Any]) -> dict[str, bytes]:
-    """Gather every artifact's tables, summary and warnings, and draw the report from them."""
+def _results(
+    plan: Plan, store: Location, record: Mapping[str, object]
+) -> tuple[dict[str, bytes], dict[str, object]]:
+    """Return a version's files, made from every artifact's findings, and its record."""
     from raypipe.reporting.page import draw  # matplotlib is slow to import.
 
-    tables: dict[str, Any] = {}
-    summary = {"warnings": [], **plan.summary}
-    read = {
+    read: dict[str, Stored] = {
         s.output.stage: s.output.read() for s in plan.steps if s.output.stage not in _NOT_RESULTS
     }
+    tables: dict[str, pd.DataFrame] = {}
+    summary, warnings = dict(plan.summary), []
     for parts in read.values():
-        tables |= unnest("tables", parts) | _scores(parts)
+        findings = Findings.from_parts(parts)
+        tables |= findings.tables | _scores(parts)
         tables |= {"clusters": parts["clusters"]} if "clusters" in parts else {}
-        summary |= parts.get("summary", {})
-        summary["warnings"] = [*summary["warnings"], *parts.get("warnings", [])]
+        summary |= findings.summary
+        warnings += findings.warnings
     if names := summary.get("names"):
         for title in tables.keys() & {"clusters", "matches"}:
             named = tables[title]["cluster"].map({int(n): name for n, name in names.items()})
             tables[title] = tables[title].assign(name=named.astype("string"))
-    record = {**record, "libraries": library_versions()}
+    summary["warnings"] = list(map(str, warnings))
+    record = {**record, "libraries": library_versions(), "warnings": as_json(warnings)}
     report = draw(Source(store, record, tables, summary, artifacts=read))
-    summary["warnings"] += report.warnings
-    return report.files() | render(tables, summary)
+    summary["warnings"] += map(str, report.warnings)
+    record["warnings"] = as_json([*warnings, *report.warnings])
+    return report.files() | render(tables, summary), record
 
 
-def _scores(parts: Parts) -> dict[str, pd.DataFrame]:
+def _scores(parts: Stored) -> dict[str, pd.DataFrame]:
     """Return the first method's scores as `scores`, and each other's under its name."""
     if "scores" not in parts:
         return {}
     scores, start, tables = parts["scores"], 1, {}
-    for method, width in parts.get("widths", {"": scores.shape[1] - 1}).items():
+    for method, width in (parts.get("widths") or {"": scores.shape[1] - 1}).items():
         name = "scores" if start == 1 else f"scores_{method}"
         tables[name] = scores.iloc[:, [0, *range(start, start + width)]]
         start += width

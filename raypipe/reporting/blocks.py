@@ -11,7 +11,7 @@ import pandas as pd
 from raypipe.reporting.source import Source, colour
 
 if TYPE_CHECKING:
-    from raypipe.reporting.sheet import Sheet
+    from raypipe.reporting.figures import Sheet
 
 MAX_ROWS = 12
 _COLLECTION = re.compile(r"^(PID|REACTOME|HALLMARK|KEGG|BIOCARTA|WP|GOBP)_")

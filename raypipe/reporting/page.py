@@ -1,23 +1,120 @@
-"""Draw the parts of a result, and set them as one page."""
+"""Draw the sections of a result, and set them as one page."""
 
 import base64
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from threadpoolctl import threadpool_limits
 
-from raypipe.reporting import outline
-from raypipe.reporting.blocks import Block, Plot, Text
-from raypipe.reporting.sentences import headline
-from raypipe.reporting.sheet import Sheet, house_style
+from raypipe.reporting import (
+    answer,
+    attributions,
+    audit,
+    cell_lines,
+    clinical,
+    comparison,
+    evidence,
+    landscape,
+    markers,
+    methods,
+    prediction,
+    survival,
+)
+from raypipe.reporting import attributions as lookup
+from raypipe.reporting import clinical as labels
+from raypipe.reporting import comparison as changes
+from raypipe.reporting import evidence as training
+from raypipe.reporting import landscape as features
+from raypipe.reporting import markers as mutations
+from raypipe.reporting.answer import headline
+from raypipe.reporting.blocks import Block, Blocks, Plot, Text
+from raypipe.reporting.figures import Sheet, house_style
 from raypipe.reporting.source import NoData, Source
+
+Part = Callable[[Source], Blocks]
+
+
+def opening(source: Source) -> list[Part]:
+    """Return the parts that give the answer."""
+    if source.record["command"] == "compare":
+        return [comparison.runs]
+    found: dict[str, list[Part]] = {"match": [cell_lines.answer], "predict": [prediction.answer]}
+    first = found.get(source.record["command"], [answer.certainty, changes.answer, answer.marks])
+    return [*first, answer.survival, answer.meaning, answer.worries]
+
+
+def sections(source: Source) -> dict[str, list[Part]]:
+    """Return the parts that follow the answer, under their headings."""
+    if source.record["command"] == "compare":
+        return {"Matched clusters": [comparison.flows]}
+    endpoints, classes, mutated = (
+        source.summary.get(name) or {} for name in ("endpoints", "labels", "mutations")
+    )
+    of_endpoint = (
+        survival.findings,
+        survival.curves,
+        survival.forest,
+        survival.tables,
+        survival.treatment,
+        survival.prognostic_scores,
+    )
+    of_mutations = (mutations.oncoprint, mutations.enriched, mutations.pathways)
+    outcomes: dict[str, list[Part]] = {
+        "Survival": [partial(part, endpoint=name) for name in endpoints for part in of_endpoint],
+        "Mutations": [partial(part, assay=name) for name in mutated for part in of_mutations],
+        "Clinical variables": [
+            clinical.characteristics,
+            clinical.confounders,
+            clinical.complete_cases,
+        ],
+        "Known classes": [partial(labels.agreement, label=name) for name in classes],
+    }
+    read: dict[str, list[Part]] = {"Audit": [audit.assays, audit.dropped, audit.notes, audit.files]}
+    closing: dict[str, list[Part]] = {
+        "Look up a sample": [lookup.look_up],
+        "Methods": [methods.paragraph, methods.provenance],
+    }
+    if source.record["command"] == "match":
+        verdicts: list[Part] = [cell_lines.scores, cell_lines.by_origin, cell_lines.neighbour_rule]
+        models: list[Part] = [cell_lines.ranking, cell_lines.joint_map, cell_lines.table]
+        return {"Verdicts": verdicts, "Models": models, **read, **closing}
+    if source.record["command"] == "predict":
+        validation: list[Part] = [prediction.validation, prediction.typicality]
+        return {"Validation": validation, **outcomes, **read, **closing}
+    return {
+        "Changes": [changes.transitions, changes.subtypes, changes.patients],
+        "Evidence": [evidence.choice_of_k, evidence.consensus, evidence.set_apart],
+        "Landscape": [landscape.heatmap, landscape.maps],
+        "Markers": [
+            markers.activity,
+            markers.signatures,
+            markers.marker_heatmap,
+            markers.marker_table,
+            markers.enrichment,
+        ],
+        "Why this subtype": [
+            attributions.scores,
+            attributions.by_assay,
+            attributions.features,
+            attributions.assays,
+            attributions.within_scores,
+            features.correlations,
+        ],
+        **outcomes,
+        "Each assay": [labels.each_assay, features.assay_maps],
+        **read,
+        "Training": [training.curves],
+        "Linear baseline": [evidence.baseline],
+        **closing,
+    }
+
 
 REPORT = "report.html"
 
@@ -40,21 +137,21 @@ def draw(source: Source) -> Report:
     """Return the report. A part that fails leaves a note and a warning, and costs nothing else."""
     report = Report("", {}, {}, [])
     with house_style(), threadpool_limits(1):  # Threads may change a sum's last digit, and a map.
-        sections = {
+        drawn = {
             title: _blocks(source, title, parts, report)
-            for title, parts in outline.sections(source).items()
+            for title, parts in sections(source).items()
         }
         warnings = list(dict.fromkeys([*source.summary["warnings"], *report.warnings]))
         source = replace(source, summary={**source.summary, "warnings": warnings})
-        opening = _blocks(source, "Answer", outline.opening(source), report)
+        top = _blocks(source, "Answer", opening(source), report)
     about = f"raypipe {source.record['command']}" + (" · anonymous" if source.anonymous else "")
-    html = set_page(headline(source), about, opening, sections, report.svgs)
+    html = set_page(headline(source), about, top, drawn, report.svgs)
     return report._replace(html=html, warnings=list(dict.fromkeys(report.warnings)))
 
 
 def summary_html(source: Source) -> str:
     """Return the answer alone, to stand in a notebook."""
-    blocks = _blocks(source, "Answer", outline.opening(source), Report("", {}, {}, []))
+    blocks = _blocks(source, "Answer", opening(source), Report("", {}, {}, []))
     return _templates().get_template("summary.html").render(title=headline(source), blocks=blocks)
 
 
@@ -82,9 +179,7 @@ def set_page(
     )
 
 
-def _blocks(
-    source: Source, title: str, parts: Iterable[outline.Part], report: Report
-) -> list[Block]:
+def _blocks(source: Source, title: str, parts: Iterable[Part], report: Report) -> list[Block]:
     blocks: list[Block] = []
     for part in parts:
         try:

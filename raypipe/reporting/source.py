@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from raypipe.data.cohort import Outcomes
-from raypipe.storage.artifacts import Artifact, Parts
-from raypipe.storage.exports import SUMMARY
+from raypipe.notes import Note
+from raypipe.storage.artifacts import Artifact
+from raypipe.storage.encoding import SUMMARY, decode_frame
 from raypipe.storage.location import Location
 from raypipe.storage.output import Version
-from raypipe.storage.parquet import decode_frame
+from raypipe.storage.records import Stored
 
 # Okabe and Ito's colours, then Tol's: both sets are made for colour-blind readers.
 _COLOURS = (
@@ -52,7 +53,7 @@ class Source:
     tables: Mapping[str, pd.DataFrame]
     summary: Mapping[str, Any]
     anonymous: bool = False
-    artifacts: dict[str, Parts] = field(default_factory=dict)
+    artifacts: dict[str, Stored] = field(default_factory=dict)
 
     @classmethod
     def of(cls, version: Version) -> "Source":
@@ -63,6 +64,11 @@ class Source:
             if file.endswith(".parquet")
         }
         return cls(version.store, version.record, tables, json.loads(version.read(SUMMARY)))
+
+    @property
+    def warnings(self) -> list[Note]:
+        """The summary's warnings as records. Formats 1 and 2 have only their sentences."""
+        return list(map(Note.from_json, self.record.get("warnings", self.summary["warnings"])))
 
     def has(self, name: str) -> bool:
         """Return whether a table exists and has rows."""
@@ -88,7 +94,7 @@ class Source:
             raise NoData(name)
         return self.summary[name]
 
-    def artifact(self, name: str) -> Parts:
+    def artifact(self, name: str) -> Stored:
         """Return an artifact's parts, or raise `NoData` if the result was made without it."""
         if name not in self.record["artifacts"]:
             raise NoData(name)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -10,17 +11,42 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from raypipe.errors import InputError, StorageError
-from raypipe.storage import parquet
-from raypipe.storage.checkpoints import Checkpoints
+from raypipe.storage import encoding as parquet
+from raypipe.storage.encoding import decode_values, encode_values
 from raypipe.storage.location import Location, at_once
+from raypipe.storage.records import R, from_parts
 
-FORMAT_VERSION = 2
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """One file per finished task, in `folder`."""
+
+    location: Location
+    folder: str
+
+    def _subfolder(self, name: str) -> str:
+        return f"{self.folder}/{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+    def write(self, name: str, position: int, result: dict[str, Any]) -> None:
+        """Save the result of one item of the work called `name`."""
+        self.location.write(f"{self._subfolder(name)}/{position}.parquet", encode_values(result))
+
+    def read(self, name: str) -> dict[int, dict[str, Any]]:
+        """Return the saved results by position. A damaged one counts as not done."""
+        folder, results = self._subfolder(name), {}
+        for file in self.location.names(folder):
+            if file.endswith(".parquet"):
+                content = self.location.read(f"{folder}/{file}") or b""
+                with suppress(pa.ArrowException, OSError):
+                    results[int(file.removesuffix(".parquet"))] = decode_values(content)
+        return results
+
+
+FORMAT_VERSION = 3
 LIBRARIES = ("numpy", "scipy", "pandas", "pyarrow", "scikit-learn", "torch", "optuna", "ray")
-
-Parts = dict[str, Any]
-"""Named data frames, arrays and JSON values."""
 
 
 def checksum(content: bytes) -> str:
@@ -104,7 +130,7 @@ class Artifact:
         )
         self.location.remove(f"{self.folder}/tasks")
 
-    def read(self) -> Parts:
+    def read(self) -> dict[str, Any]:
         """Return the parts as they were written."""
         damaged = StorageError(
             f"{self.location.uri}/{self.folder} is missing or damaged. "
@@ -112,7 +138,7 @@ class Artifact:
         )
         if (manifest := self.manifest()) is None:
             raise damaged
-        parts: Parts = {}
+        parts: dict[str, Any] = {}
         files = manifest["files"]
         for file, content in zip(files, at_once(self._verified, files), strict=True):
             if content is None:
@@ -123,6 +149,10 @@ class Artifact:
                 parts[file["table"]] = parquet.decode_frame(content)
         return parts
 
+    def load(self, kind: type[R]) -> R:
+        """Return the record. A field ``settings`` gets the settings that it was computed with."""
+        return from_parts(kind, self.read() | {"settings": (self.manifest() or {}).get("settings")})
+
     def _put(self, table: str | None, content: bytes) -> dict[str, Any]:
         sha256 = checksum(content)
         name = f"{(table or 'values').replace('/', '.')}-{sha256[:12]}.parquet"
@@ -132,14 +162,3 @@ class Artifact:
     def _verified(self, file: Mapping[str, Any]) -> bytes | None:
         content = self.location.read(f"{self.folder}/{file['name']}")
         return content if content is not None and checksum(content) == file["sha256"] else None
-
-
-def nest(prefix: str, parts: Mapping[str, Any]) -> Parts:
-    """Return `parts` with their names under `prefix`."""
-    return {f"{prefix}/{name}": part for name, part in parts.items()}
-
-
-def unnest(prefix: str, parts: Mapping[str, Any]) -> Parts:
-    """Return the parts that `nest` put under `prefix`."""
-    start = f"{prefix}/"
-    return {name.removeprefix(start): v for name, v in parts.items() if name.startswith(start)}

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -84,6 +84,19 @@ class Location:
                 _replace(Path(self._full(path)), content)
             else:
                 self._filesystem.pipe_file(self._full(path), content)
+
+    def write_new(self, files: Mapping[str, bytes]) -> None:
+        """Write files, or raise `InputError` and write none if one would replace other content."""
+        present = {name: self.read(name) for name in files}
+        for name, content in present.items():
+            if content not in (None, files[name]):
+                raise InputError(
+                    f"{self.uri}/{name} exists and will not be overwritten. Move it away, or give "
+                    "another --out."
+                )
+        for name, content in files.items():
+            if present[name] is None:
+                self.write(name, content)
 
     def names(self, folder: str) -> list[str]:
         """Return the sorted names in a folder, which need not exist."""

@@ -18,7 +18,7 @@ from raypipe.storage.artifacts import (
     library_versions,
     require_known_format,
 )
-from raypipe.storage.exports import SUMMARY
+from raypipe.storage.encoding import SUMMARY
 from raypipe.storage.location import Location, at_once
 
 _CORE_FILES = {SUMMARY, "report.html"} | {
@@ -64,7 +64,7 @@ class Version:
         return content if content and checksum(content) == self.record["files"][file] else None
 
 
-class Turn(NamedTuple):
+class Claim(NamedTuple):
     """A command's place among rivals for one output.
 
     Attributes
@@ -122,11 +122,11 @@ class Output:
         self.store.write_json(f"versions/{name}/version.json", record)
         return Version(self.store, name, record)
 
-    def turn(self, *, reads_input: bool = True) -> Turn:
+    def turn(self, *, reads_input: bool = True) -> Claim:
         """Return the turn of a command that starts now. Without new input, it overtakes nobody."""
         # Counting on from the last claim keeps a clock that is wrong from shutting others out.
         number = max(self._last_claim()[0] + 1, time.time_ns() if reads_input else 0)
-        return Turn(number, self.current_name())
+        return Claim(number, self.current_name())
 
     def latest(self) -> Version | None:
         """Return the current version, or if the pointer is lost, the newest."""
@@ -136,11 +136,11 @@ class Output:
         """Return the name of the current version, if there is one."""
         return current.name if (current := self.current()) else None
 
-    def is_overtaken(self, turn: Turn) -> bool:
+    def is_overtaken(self, turn: Claim) -> bool:
         """Return whether a command that started no earlier has published."""
         return self._last_claim()[0] >= turn.number
 
-    def publish(self, version: Version, turn: Turn | None = None) -> None:
+    def publish(self, version: Version, turn: Claim | None = None) -> None:
         """Make `version` the current one, unless a rival has published since `turn`."""
         self.require_own_files(version.record["files"])
         turn = turn or self.turn()

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.data.reference import CACHE_VARIABLE, MIRROR_VARIABLE
 from raypipe.data.simulate import simulate
-from raypipe.study import load_study
+from raypipe.io.reference import CACHE_VARIABLE, MIRROR_VARIABLE
 
 
 @pytest.fixture(autouse=True)

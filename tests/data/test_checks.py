@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from raypipe.data.audit import Audit
-from raypipe.data.mislabels import _agreement
+from raypipe.data.checks import _agreement
+from raypipe.io.audit import Audit
 
 
 @pytest.fixture

@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from raypipe.data.annotation import mirna_keys
-from raypipe.data.genes import GeneIndex
+from raypipe.data.annotation import GeneIndex, mirna_keys
 from raypipe.errors import InputError
 
 GENES = pd.DataFrame(

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.errors import InputError
-from raypipe.study import load_study
 
 
 def stored(parts):

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raypipe.data import delimited, files
-from raypipe.data.matrix import read_matrix, read_sample_table
 from raypipe.errors import InputError
+from raypipe.io import delimited, files
+from raypipe.io.matrix import read_matrix, read_sample_table
 
 CLEAN = "gene,s1,s2,s3\nTP53,1.5,2,1234.25\nEGFR,-0.25,,6\nMYC,7,8.125,9\n"
 VALUES = [[1.5, 2, 1234.25], [-0.25, np.nan, 6], [7, 8.125, 9]]

@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.errors import InputError
-from raypipe.study import load_study
 
 THREE = {name: f"{name}.tsv.gz" for name in ("expression", "methylation", "mirna")}
 ONE = {"expression": "expression.tsv.gz"}

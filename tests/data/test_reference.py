@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from raypipe.data.reference import MIRROR_VARIABLE
 from raypipe.errors import InputError
+from raypipe.io.reference import MIRROR_VARIABLE
 
 PID = "c2.cp.pid.v2024.1.Hs.symbols.gmt"
 # Made-up rows under the headers that the publishers use.

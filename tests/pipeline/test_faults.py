@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import raypipe
-from raypipe.storage.checkpoints import Checkpoints
+from raypipe.storage.artifacts import Checkpoints
 from raypipe.storage.output import Output
 from tests.support.processes import cli, command, launch, wait_for
 from tests.support.runs import assert_same, saved_tasks

@@ -7,13 +7,14 @@ import pandas as pd
 import pytest
 
 import raypipe
-from raypipe.data import files
+from raypipe import api as refreshing
 from raypipe.data.simulate import simulate
-from raypipe.pipeline import following, refreshing
+from raypipe.io import files
+from raypipe.pipeline import versions as following
 from raypipe.storage import status
+from raypipe.storage.encoding import decode_frame
 from raypipe.storage.location import Location
 from raypipe.storage.output import Output
-from raypipe.storage.parquet import decode_frame
 from tests.support.cohorts import without
 
 HERE = {"engine": "inline", "quiet": True}

@@ -8,9 +8,9 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import raypipe
-from benchmarks.common import study as real_study
 from raypipe.pipeline import runner
 from tests.support.processes import cli
+from tests.support.public_studies import study as real_study
 
 QUICK = {"engine": "inline", "protocol": "quick"}
 

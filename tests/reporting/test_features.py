@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.colors import to_hex
 from sklearn.neighbors import NearestNeighbors
 
-from raypipe.reporting.parts import features
+from raypipe.reporting import landscape as features
 from raypipe.reporting.source import Source
 
 

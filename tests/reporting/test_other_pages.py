@@ -8,9 +8,9 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import raypipe
+from raypipe.cell_lines.stage import neighbour_rule
 from raypipe.reporting.page import draw
 from raypipe.reporting.source import Source
-from raypipe.stages.matching.joint import neighbour_rule
 
 QUICK = {"quiet": True, "engine": "inline", "protocol": "quick"}
 

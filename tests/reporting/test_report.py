@@ -14,11 +14,11 @@ from lifelines import KaplanMeierFitter
 from matplotlib.colors import to_hex
 
 import raypipe
-from raypipe.pipeline.wording import describe_result
+from raypipe.pipeline.result import describe_result
+from raypipe.reporting import answer, clinical, landscape, survival
 from raypipe.reporting import source as sources
 from raypipe.reporting.anonymity import anonymised
 from raypipe.reporting.blocks import p_value
-from raypipe.reporting.parts import answer, clinical, landscape, survival
 from raypipe.reporting.source import Source, colour, spread
 
 QUICK = {"quiet": True, "engine": "inline", "protocol": "quick", "permutations": 0}

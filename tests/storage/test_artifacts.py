@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_np
 
 from raypipe.errors import InputError, StorageError
-from raypipe.storage import parquet
+from raypipe.storage import encoding as parquet
 from raypipe.storage.artifacts import Artifact, fingerprint
-from raypipe.storage.exports import to_tsv
+from raypipe.storage.encoding import to_tsv
 from raypipe.storage.location import Location
 
 PARTS = {

@@ -4,12 +4,12 @@ import pandas as pd
 import pytest
 
 from raypipe.errors import InputError
+from raypipe.pipeline.pruning import keep_only
 from raypipe.storage import status
 from raypipe.storage.artifacts import Artifact
-from raypipe.storage.exports import render
+from raypipe.storage.encoding import render
 from raypipe.storage.location import Location
 from raypipe.storage.output import Output
-from raypipe.storage.sweeping import keep_only
 
 
 def save(output, name, tables=("clusters",), figures=("map",)):

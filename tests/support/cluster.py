@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
-from raypipe.distributed.session import embedded_environment
+from raypipe.execution.ray.actors import embedded_environment
 from tests.support.processes import BIN, free_port, kill_family, wait_for
 
 _COMMANDS = (

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from raypipe.methods.targets import Target
-from tests.planted import follow_up
+from raypipe.embedding.targets import Target
+from tests.support.planted import follow_up
 
 
 def random_target(kind, n):

@@ -1,0 +1,1 @@
+"""Cell lines as models of a run's tumours."""

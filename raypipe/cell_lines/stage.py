@@ -1,0 +1,360 @@
+"""The match stage: rate cell lines as models of a run's tumours, and give each a subtype."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.spatial.distance import cdist
+from scipy.stats import binom
+
+from raypipe.cell_lines.ratings import (
+    MIN_FEATURES,
+    Shared,
+    cautions,
+    check_scales,
+    narrowed,
+    on_scale_of,
+    ratings,
+    share,
+    without_platform,
+)
+from raypipe.clustering.partition import Assigner, Clustering, directions, fit_centroids
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.data.transforms import ABUNDANCES
+from raypipe.embedding import stage as embed
+from raypipe.embedding.interface import Embedded, Embedding
+from raypipe.embedding.stage import METHODS, embedding
+from raypipe.errors import InputError
+from raypipe.execution.steps import Stage
+from raypipe.execution.work import Work
+from raypipe.stats.seeds import generator
+from raypipe.storage.records import Findings, Record
+
+MIN_COVERAGE = 0.5
+_MIN_PATHWAYS = 10
+
+
+class Assignment(NamedTuple):
+    """Each line's cluster and margin, and the share of tumours that the same rule gets right.
+
+    `positions` holds the tumours and then the lines, in the space in which they were compared.
+    """
+
+    clusters: np.ndarray
+    margins: np.ndarray
+    tumour_agreement: float
+    positions: np.ndarray
+
+
+def coverage(shared: Mapping[str, Shared], tumours: Cohort) -> float:
+    """Return the share of discovery features that the lines have, averaged over the assays."""
+    used = sum(bool(assay.discovery.any()) for assay in tumours.assays.values())
+    return sum(pair.coverage for pair in shared.values()) / used
+
+
+def assign(tumours: np.ndarray, clusters: np.ndarray, lines: np.ndarray) -> Assignment:
+    """Apply the cosine assigner to points, with centroids from the tumours' own."""
+    centroids = fit_centroids(tumours, clusters)
+    numbers, similarity = np.unique(clusters), directions(lines) @ centroids.T
+    recovered = numbers[(tumours @ centroids.T).argmax(axis=1)]
+    margins = np.ptp(np.sort(similarity, axis=1)[:, -2:], axis=1)
+    agreement, positions = float((recovered == clusters).mean()), np.vstack([tumours, lines])
+    return Assignment(numbers[similarity.argmax(axis=1)], margins, agreement, positions)
+
+
+def subtypes(
+    shared: Mapping[str, Shared],
+    tumours: Cohort,
+    clusters: np.ndarray,
+    fitted: tuple[Mapping[str, Any], Assigner] | None,
+    settings: Settings,
+    work: Work,
+) -> Assignment:
+    """Embed tumours and lines through the shared features only.
+
+    With a run's `fitted` model and assigner they meet in the space that was clustered, and
+    otherwise in the profiles of a refit.
+    """
+    shared = {name: _on_one_scale(pair) for name, pair in shared.items()}
+    model, assigner = fitted or ({}, None)
+    if fitted is None:
+        cohort = narrowed(tumours, shared)
+        settings = plain(settings)
+        if len(cohort.pathways) < _MIN_PATHWAYS:
+            usable = [name for name in settings.methods if not METHODS[name].NEEDS_PATHWAYS]
+            settings = settings.model_copy(update={"method": usable or "pca"})
+        model = embedding(settings.methods).fit(cohort, settings, work).model
+
+    def placed(values: dict[str, np.ndarray]) -> np.ndarray:
+        profiles = embedding(settings.methods).transform(model, values).profiles
+        return profiles if assigner is None else assigner.coordinates(profiles)
+
+    seen = {name: pair.widen(pair.tumours) for name, pair in shared.items()}
+    new = {name: pair.widen(pair.lines) for name, pair in shared.items()}
+    return assign(placed(seen), clusters, placed(new))
+
+
+def plain(settings: Settings) -> Settings:
+    """Return settings for a fit on some of the features, with no outcomes and no network."""
+    limit = settings.maui.max_features
+    options = {
+        "search": "likelihood",
+        "smoothing": 0.0,
+        "max_features": limit if isinstance(limit, int) else None,
+    }
+    return settings.model_copy(
+        update={"maui": settings.maui.model_copy(update=options), "supervise": None}
+    )
+
+
+def _on_one_scale(pair: Shared) -> Shared:
+    """Abundances have no unit that carries over between platforms; other assays do."""
+    if pair.assay.kind not in ABUNDANCES or len(pair.columns) < MIN_FEATURES:
+        return pair
+    tumours, lines = (on_scale_of(pair.tumours, part) for part in (pair.tumours, pair.lines))
+    return pair._replace(
+        tumours=without_platform(tumours, tumours), lines=without_platform(lines, tumours)
+    )
+
+
+def foreign_lines(outcomes: Outcomes | None, settings: Settings) -> np.ndarray | None:
+    """Return which lines come from another tissue than the tumours, if the study says."""
+    if not (origin := settings.match.origin):
+        return None
+    clinical = pd.DataFrame() if outcomes is None else outcomes.clinical
+    if unknown := sorted(origin.keys() - set(clinical)):
+        raise InputError(
+            f"match.origin names {', '.join(unknown)}, which is no column of the lines' clinical "
+            f"table. Its columns are: {', '.join(clinical) or 'none'}."
+        )
+    wanted = {name: [value] if isinstance(value, str) else value for name, value in origin.items()}
+    own = clinical[list(origin)].convert_dtypes().astype(str).isin(wanted).all(axis=1).to_numpy()
+    if not own.any():
+        raise InputError(
+            "No cell line has the values under match.origin. Spell them as the lines' clinical "
+            "table does."
+        )
+    return ~own
+
+
+def embed_jointly(
+    shared: Mapping[str, Shared], foreign: np.ndarray | None, settings: Settings, work: Work
+) -> Embedded:
+    """Scale each cohort by itself, fit maui to both, and embed the tumours followed by the lines.
+
+    Lines known to be foreign do not set the lines' scale, if enough others remain.
+    """
+    first = next(iter(shared.values()))
+    own = np.ones(len(first.lines), dtype=bool)
+    if foreign is not None and (~foreign).sum() >= MIN_LINES:
+        own = ~foreign
+    values = {name: pair.widen(_scaled(pair, own)) for name, pair in shared.items()}
+    samples = [str(row) for row in range(len(first.tumours) + len(own))]
+    assays = {name: replace(pair.assay, values=values[name]) for name, pair in shared.items()}
+    maui = embedding("maui")
+    fit = maui.fit(Cohort(samples, assays), plain(settings), work)
+    return maui.transform(fit.model, values)
+
+
+def _scaled(pair: Shared, own: np.ndarray) -> np.ndarray:
+    """Return the tumours and the lines, each with mean 0 and the tumours' spread."""
+    if pair.assay.kind == "mutations":
+        return np.vstack([pair.tumours, pair.lines])
+    tumours, lines = pd.DataFrame(pair.tumours), pd.DataFrame(pair.lines)
+    standard = (lines - lines[own].mean()) / lines[own].std().clip(1e-6)
+    return np.vstack([tumours - tumours.mean(), standard * tumours.std()])
+
+
+def neighbour_rule(
+    lines: np.ndarray, tumours: np.ndarray, foreign: np.ndarray | None, seed: int
+) -> tuple[pd.DataFrame, Findings]:
+    """Return a row for each line, and the sweep of neighbours and the contaminant draws."""
+    score, closer = tumour_share(lines, tumours), closer_lines(lines, tumours)
+    verdicts = pd.DataFrame({"fit": score > 0, "score": score})
+    swept = closer.sum(axis=1) >= SWEEP[:, None]
+    sweep = pd.DataFrame({"neighbours": SWEEP, "rejected": swept.mean(axis=1)})
+    warnings = [
+        "Under protocol: paper a line's verdict depends on which other lines were submitted, and "
+        "a small panel from the wrong tissue can pass. fit_alone holds the default verdict."
+    ]
+    if foreign is None or not foreign.any():
+        warnings.append(
+            "No contaminants were drawn. Submit lines of other tissues too, and name the tumours' "
+            "tissue under match.origin."
+        )
+        return verdicts, Findings({"neighbour_sweep": sweep}, warnings=warnings)
+    present, rejected = contaminant_draws(closer, foreign, generator(seed, "contaminants"))
+    draws = pd.DataFrame({"draw": np.arange(len(present)) + 1})
+    for name, group in (("own_rejected", ~foreign), ("foreign_rejected", foreign)):
+        sweep[name] = swept[:, group].mean(axis=1)
+        draws[name] = rejected[:, group].sum(axis=1) / present[:, group].sum(axis=1)
+    verdicts["rejected_in_draws"] = pd.Series(rejected.sum(axis=0)) / present.sum(axis=0)
+    summary = {"contaminant_draws": draws.iloc[:, 1:].mean().to_dict()}
+    tables = {"neighbour_sweep": sweep, "contaminant_draws": draws}
+    return verdicts, Findings(tables, summary, warnings)
+
+
+NEIGHBOURS = 5
+SWEEP = np.arange(1, 21)
+DRAWS = 100
+CONTAMINANTS = 60
+
+
+def closer_lines(lines: np.ndarray, tumours: np.ndarray) -> np.ndarray:
+    """Return whether line j is nearer to line i than any tumour is, ``(n_lines, n_lines)``.
+
+    A line's k nearest neighbours are all lines if its row holds k or more.
+    """
+    closer = cdist(lines, lines) < cdist(lines, tumours).min(axis=1, keepdims=True)
+    np.fill_diagonal(closer, False)
+    return closer
+
+
+def tumour_share(lines: np.ndarray, tumours: np.ndarray) -> np.ndarray:
+    """Return the share of tumours among each line's five nearest neighbours."""
+    between = cdist(lines, lines)
+    np.fill_diagonal(between, np.inf)
+    order = np.argsort(np.hstack([cdist(lines, tumours), between]), axis=1, kind="stable")
+    return (order[:, :NEIGHBOURS] < len(tumours)).mean(axis=1)
+
+
+def contaminant_draws(
+    closer: np.ndarray, foreign: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add random `foreign` lines to all the others, many times over, and apply the rule.
+
+    Returns
+    -------
+    Which lines each draw holds and which of them it rejects, both ``(n_draws, n_lines)``.
+    """
+    present = np.tile(~foreign, (DRAWS, 1))
+    drawn = np.tile(np.arange(foreign.sum()) < CONTAMINANTS, (DRAWS, 1))
+    present[:, foreign] = rng.permuted(drawn, axis=1)
+    return present, present & (present @ closer.T.astype(float) >= NEIGHBOURS)
+
+
+MIN_LINES = NEIGHBOURS + 1
+MIN_AGREEMENT = 0.8
+_LOPSIDED = 0.001
+
+
+def check(
+    tumours: Cohort,
+    lines: Cohort,
+    settings: Settings | None = None,
+    line_outcomes: Outcomes | None = None,
+) -> None:
+    """Raise `InputError` if the lines cannot be matched to the tumours."""
+    shared = share(tumours, lines)
+    if settings is None or not settings.preset.published_matching:
+        check_scales(shared)
+        return
+    foreign_lines(line_outcomes, settings)
+    if len(lines.samples) < MIN_LINES:
+        raise InputError(
+            f"protocol: paper needs at least {MIN_LINES} cell lines, as it rejects a line "
+            "whose five neighbours are all lines. The default protocol rates even a single line."
+        )
+
+
+class Inputs(NamedTuple):
+    """The artifacts of the tumours' run, and the cell lines."""
+
+    cohort: Cohort
+    embedding: Embedding
+    clustering: Clustering
+    lines: Cohort
+    line_outcomes: Outcomes | None = None
+
+
+@dataclass(frozen=True)
+class Matching(Record):
+    """The artifact of the match stage. `positions` holds the tumours and then the lines."""
+
+    positions: np.ndarray
+    tumour_clusters: np.ndarray
+    findings: Findings
+
+
+def run(inputs: Inputs, settings: Settings, work: Work) -> Matching:
+    """Return the table of matches, with its summary and warnings, for lines that pass `check`."""
+    tumours, lines, outcomes = inputs.cohort, inputs.lines, inputs.line_outcomes
+    shared = share(tumours, lines)
+    clusters = inputs.clustering.labels
+    covered = coverage(shared, tumours)
+    refitted = settings.preset.published_matching or covered < MIN_COVERAGE
+    if settings.preset.published_matching:
+        foreign = foreign_lines(outcomes, settings)
+        joint, n = embed_jointly(shared, foreign, settings, work), len(clusters)
+        table, found = neighbour_rule(joint.scores[n:], joint.scores[:n], foreign, settings.seed)
+        assignment = assign(joint.profiles[:n], clusters, joint.profiles[n:])
+        table["fit_alone"] = pd.Series(dtype="boolean")
+        with suppress(InputError):  # Values that only the paper's centring makes comparable.
+            check_scales(shared)
+            table["fit_alone"] = ratings(shared, tumours, lines)["fit"]
+    else:
+        table = ratings(shared, tumours, lines)
+        found = Findings(warnings=cautions(shared, table))
+        own_fit = inputs.embedding.model, inputs.clustering.assigner
+        fitted = None if refitted else own_fit
+        assignment = subtypes(shared, tumours, clusters, fitted, settings, work)
+
+    fit = table["fit"].to_numpy()
+    table = table.assign(
+        sample=lines.samples,
+        cluster=pd.Series(assignment.clusters, dtype="Int64").where(fit),
+        margin=np.where(fit, assignment.margins, np.nan),
+    )
+    first = ["sample", "fit", "score", "cluster", "margin"]
+    numbers, sizes = np.unique(clusters, return_counts=True)
+    summary = {
+        "n_samples": len(table),
+        "k": len(numbers),
+        "n_fit": fit.sum(),
+        "lines_by_cluster": {
+            str(cluster): (assignment.clusters[fit] == cluster).sum() for cluster in numbers
+        },
+        "tumours_by_cluster": dict(zip(map(str, numbers), sizes, strict=True)),
+        "names": {str(number): name for number, name in settings.names.items()},
+        "shared_features": {name: len(pair.columns) for name, pair in shared.items()},
+        "coverage": covered,
+        "refitted": refitted,
+        "tumour_agreement": assignment.tumour_agreement,
+    }
+    matches = table[first + [name for name in table if name not in first]]
+    own = Findings({"matches": matches}, summary, _warnings(fit, assignment, clusters))
+    return Matching(assignment.positions, clusters, Findings.merge([own, found]))
+
+
+STAGE = Stage(
+    "match",
+    "matching",
+    run,
+    Inputs,
+    settings={"match", "names", *embed.STAGE.settings},
+    tables={"matches", "neighbour_sweep", "contaminant_draws"},
+)
+
+
+def _warnings(fit: np.ndarray, assignment: Assignment, clusters: np.ndarray) -> list[str]:
+    if not fit.any():
+        return ["No cell line resembles the tumours enough to be a model of them."]
+    warnings = []
+    if (agreement := assignment.tumour_agreement) < MIN_AGREEMENT:
+        warnings.append(
+            f"The features that the lines share give only {agreement:.0%} of the tumours their own "
+            "subtype back, so the lines' subtypes are uncertain."
+        )
+    counts = np.bincount(assignment.clusters[fit])
+    expected = (clusters == counts.argmax()).mean()
+    if binom.sf(counts.max() - 1, counts.sum(), expected) < _LOPSIDED:
+        warnings.append(
+            f"{counts.max()} of the {counts.sum()} lines that fit fall in subtype "
+            f"{counts.argmax()}, which holds {expected:.0%} of the tumours. Culture and a change "
+            "of platform push all lines the same way, so confirm their subtypes with known markers."
+        )
+    return warnings

@@ -1,0 +1,182 @@
+"""A clustering as it is stored: its numbers, and the rule that assigns a sample to a subtype.
+
+With z = (p − centre) A + offset, the margin of subtype a over its rival b is z · (c_a − c_b) / ‖z‖.
+At the patient's own length ‖z‖ that is linear in the profile p, so each score's part of it is
+exact, and is measured from the centre of the cohort.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import linear_sum_assignment
+
+from raypipe.storage.records import Findings, Record, Stored, nest
+
+
+def directions(profiles: np.ndarray) -> np.ndarray:
+    """Return the rows scaled to length 1. A row of zeros stays as it is."""
+    lengths = np.linalg.norm(profiles, axis=1, keepdims=True)
+    return profiles / np.where(lengths > 0, lengths, 1)
+
+
+def fit_centroids(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+    """Return the mean direction of each cluster, in rising order of their numbers."""
+    members = clusters == np.unique(clusters)[:, None]
+    return directions(members @ directions(points))
+
+
+class Assigner(NamedTuple):
+    """The rule that takes an embedding's profiles to a subtype.
+
+    Attributes
+    ----------
+    centre, axes
+        The linear map to the space that was clustered; `axes` is ``(n_scores, n_dimensions)``.
+    offset
+        Where the cohort's centre lies in that space. Seen from afar, angles measure distances.
+    centroids, numbers
+        Each subtype's direction in that space, and its number. Numbers rise, and may skip.
+    """
+
+    centre: np.ndarray
+    axes: np.ndarray
+    centroids: np.ndarray
+    numbers: np.ndarray
+    offset: np.ndarray
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Any]) -> "Assigner":
+        """Read the assigner of a clustering. One that stores only centroids has no map."""
+        k, width = parts["centroids"].shape
+        if "axes" in parts:
+            return cls(*(parts[name] for name in cls._fields))
+        origin = np.zeros(width)
+        return cls(origin, np.eye(width), parts["centroids"], np.arange(1, k + 1), origin)
+
+    def coordinates(self, profiles: np.ndarray) -> np.ndarray:
+        """Return the samples in the space that was clustered, before scaling to length 1."""
+        return (profiles - self.centre) @ self.axes + self.offset
+
+    def similarities(self, profiles: np.ndarray) -> np.ndarray:
+        """Return each sample's cosine with each centroid, shape ``(n_samples, n_clusters)``."""
+        return directions(self.coordinates(profiles)) @ self.centroids.T
+
+
+class Margins(NamedTuple):
+    """Why each sample is in its cluster and not in the nearest other, its rival.
+
+    Attributes
+    ----------
+    weights, contributions
+        The margin per unit of each profile, and each score's part of the margin. Both have shape
+        ``(n_samples, n_scores)``.
+    base
+        The offset's part, if the assigner has one. With a row of `contributions` it is the margin.
+    """
+
+    rivals: np.ndarray
+    weights: np.ndarray
+    contributions: np.ndarray
+    base: np.ndarray
+
+
+def split_margins(assigner: Assigner, profiles: np.ndarray, clusters: np.ndarray) -> Margins:
+    """Attribute each sample's margin for the cluster whose number `clusters` gives."""
+    own = clusters[:, None] == assigner.numbers
+    rivals = np.where(own, -np.inf, assigner.similarities(profiles)).argmax(axis=1)
+    towards = assigner.centroids[own.argmax(axis=1)] - assigner.centroids[rivals]
+    lengths = np.linalg.norm(assigner.coordinates(profiles), axis=1, keepdims=True)
+    towards /= np.where(lengths > 0, lengths, 1)
+    weights, base = towards @ assigner.axes.T, towards @ assigner.offset
+    return Margins(assigner.numbers[rivals], weights, weights * (profiles - assigner.centre), base)
+
+
+def leading(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the columns of each row's `count` largest values, the largest first."""
+    count = min(count, values.shape[1])
+    columns = np.sort(np.argpartition(-values, count - 1, axis=1)[:, :count], axis=1)
+    order = np.argsort(-np.take_along_axis(values, columns, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(columns, order, axis=1)
+
+
+@dataclass(frozen=True)
+class Clustering(Record):
+    """The artifact of the cluster stage.
+
+    Attributes
+    ----------
+    clusters
+        The table of that name: ``sample``, ``cluster`` from 1, and ``confidence``.
+    ks, partitions
+        The numbers of clusters that were tried, and a row of labels for each.
+    resampled
+        Each sample's label in each resample of the patients. Format 1 has none.
+    last_number
+        The highest number that an earlier version gave out.
+    """
+
+    clusters: pd.DataFrame
+    assigner: Assigner
+    ks: list[int]
+    partitions: np.ndarray
+    resampled: np.ndarray | None = None
+    last_number: int = 0
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Each sample's cluster."""
+        return self.clusters["cluster"].to_numpy(int)
+
+    @property
+    def by_sample(self) -> pd.Series:
+        """The same, by the sample's name."""
+        return self.clusters.set_index("sample")["cluster"]
+
+    @property
+    def highest_number(self) -> int:
+        """The highest number that this clustering, or any before it, gave out."""
+        return max(self.last_number, int(self.labels.max()))
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`. Formats 1 and 2 have the assigner's parts among the others."""
+        if "assigner/centre" not in parts:
+            parts = {**parts, **nest("assigner", Assigner.from_parts(parts)._asdict())}
+        return super().from_parts(parts)
+
+
+def carry_numbers(
+    samples: Sequence[str], labels: np.ndarray, before: pd.Series, last_number: int = 0
+) -> np.ndarray:
+    """Return each sample's cluster number, so that as many patients as possible keep theirs.
+
+    A cluster can take an earlier number if it holds half of that subtype's remaining patients, or
+    if they make up half of it. The other clusters get numbers never used before, the largest first.
+
+    Parameters
+    ----------
+    before
+        Each earlier sample's number, by its name.
+    last_number
+        The highest number ever given out, if that is not in `before`.
+    """
+    _, first, codes, sizes = np.unique(
+        labels, return_index=True, return_inverse=True, return_counts=True
+    )
+    old, numbers = pd.factorize(before.reindex(list(samples)), sort=True)
+    shared = np.zeros((len(sizes), len(numbers)), int)
+    np.add.at(shared, (codes[old >= 0], old[old >= 0]), 1)
+    shared *= 2 * shared >= np.minimum(sizes[:, None], shared.sum(axis=0))
+
+    # In this order, ties do not depend on how the clusterer happened to label its clusters.
+    order = np.lexsort((first, -sizes))
+    rows, columns = linear_sum_assignment(shared[order], maximize=True)
+    carried = np.zeros(len(sizes), int)
+    carried[order[rows]] = np.where(shared[order[rows], columns] > 0, numbers[columns], 0)
+    fresh = order[carried[order] == 0]
+    carried[fresh] = max(last_number, before.max()) + 1 + np.arange(len(fresh))
+    return carried[codes]

@@ -1,0 +1,1 @@
+"""Embeddings turn a cohort into a few scores per sample: PathME, maui and PCA."""

@@ -1,0 +1,102 @@
+"""Join standardised assays into one complete matrix, each weighed by its signal above noise.
+
+An assay whose first component has variance λ, where noise alone would reach e, gets the weight
+√((1 − e/λ) / λ). Assays with clear structure thus count alike whatever their width, and an assay
+of noise counts for almost nothing. What lies outside an assay's components above e is then damped
+to the noise level of the clearest assay, so that one's noise cannot outrank another's signal.
+
+Gaps are filled with their expectation given the sample's other values, in a Gaussian model of the
+components that stand above noise. That is only the input of an embedding: no loss counts them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from raypipe.stats.pca import noise_edge, principal_components
+
+_MAX_COMPONENTS = 30
+_MIN_RELIABILITY = 0.01
+_SHRINKAGE = 0.05
+_BLOCK = 256
+
+
+class Fusion(NamedTuple):
+    """What was learnt of the assays, whose features stand side by side.
+
+    Attributes
+    ----------
+    widths, weights, noise_weights, n_components
+        For each assay: its features, the weights of its components above noise and of the rest,
+        and the number of those components (at least one).
+    axes, covariance
+        Those components, ``(n_features, n_components.sum())``, and the covariance of their scores.
+    """
+
+    widths: np.ndarray
+    weights: np.ndarray
+    noise_weights: np.ndarray
+    n_components: np.ndarray
+    axes: np.ndarray
+    covariance: np.ndarray
+
+    def fuse(self, standard: np.ndarray) -> np.ndarray:
+        """Return the samples without gaps, and weighted. Each row depends on itself alone."""
+        complete = self.complete(standard)
+        extra = np.repeat(self.weights - self.noise_weights, self.n_components).astype(np.float32)
+        signal = complete @ self.axes * extra @ self.axes.T
+        return signal + complete * np.repeat(self.noise_weights, self.widths).astype(np.float32)
+
+    def complete(self, standard: np.ndarray) -> np.ndarray:
+        """Return the samples with their gaps filled."""
+        gaps = np.isnan(standard)
+        complete = np.where(gaps, 0, standard)
+        incomplete = np.flatnonzero(gaps.any(axis=1))
+        for start in range(0, len(incomplete), _BLOCK):
+            rows = incomplete[start : start + _BLOCK]
+            complete[rows] += gaps[rows] * self.expected(complete[rows], ~gaps[rows])
+        return complete
+
+    def expected(self, values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        """Return every feature's expectation given those `seen`: a symmetric map of `values`."""
+        # Whole assays and panels go missing together, so most samples share their pattern.
+        packed = np.ascontiguousarray(np.packbits(seen, axis=1))
+        rows = packed.view(f"V{packed.shape[1]}").ravel()
+        _, first, pattern = np.unique(rows, return_index=True, return_inverse=True)
+        axes, observed = self.axes.astype(float), seen[first].astype(float)
+        information = np.stack([observed @ (axes * axis[:, None]) for axis in axes.T], axis=1)
+        spread = np.linalg.inv(information + np.linalg.inv(self.covariance))[pattern]
+        return (spread @ (values @ axes)[..., None])[..., 0] @ axes.T
+
+
+def fit_fusion(assays: Sequence[np.ndarray]) -> Fusion:
+    """Learn from standardised assays on the same samples, in which NaN marks a gap."""
+    levels, axes, scores = [], [], []
+    for values in assays:
+        measured = ~np.isnan(values).all(axis=1)
+        centred = np.nan_to_num(values[measured])
+        components, edge = principal_components(centred, _MAX_COMPONENTS), noise_edge(centred)
+        levels.append((components.variances[0], edge))
+        axes.append(components.axes[:, : max(1, (components.variances > edge).sum())])
+        scores.append(np.full((len(values), axes[-1].shape[1]), np.nan))
+        scores[-1][measured] = centred @ axes[-1]
+    first, edges = np.array(levels).T
+    weights = np.sqrt((1 - edges / first).clip(_MIN_RELIABILITY) / first)
+    noise = weights * np.sqrt(edges)
+    noise_weights = weights * (noise[(first / edges).argmax()] / noise).clip(max=1)
+    widths, n_components = np.array([part.shape for part in axes]).T
+    covariance = _pairwise_covariance(np.hstack(scores))
+    return Fusion(widths, weights, noise_weights, n_components, block_diag(*axes), covariance)
+
+
+def _pairwise_covariance(scores: np.ndarray) -> np.ndarray:
+    """Return a positive definite covariance from the samples that have both of each pair."""
+    seen, filled = ~np.isnan(scores), np.nan_to_num(scores)
+    squares = np.square(filled).T @ seen
+    correlation = filled.T @ filled / np.maximum(np.sqrt(squares * squares.T), 1e-12)
+    values, vectors = np.linalg.eigh(correlation)
+    correlation = vectors * ((1 - _SHRINKAGE) * values.clip(0) + _SHRINKAGE) @ vectors.T
+    spread = np.sqrt(squares.diagonal() / seen.sum(axis=0))
+    return correlation * np.outer(spread, spread)

@@ -1,0 +1,272 @@
+"""What the embedding methods share: their interface, supervision, and the search for settings."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.embedding.targets import Target
+from raypipe.errors import InputError
+from raypipe.execution.work import Work
+from raypipe.notes import Note
+from raypipe.storage.records import Findings, Parts, Record, Stored, unnest
+
+if TYPE_CHECKING:
+    from raypipe.embedding.deep_shap import Network
+
+
+@dataclass(frozen=True)
+class Embedding(Record):
+    """The artifact of the embed stage.
+
+    Attributes
+    ----------
+    scores
+        The column ``sample``, then one for each pathway or factor.
+    profiles
+        As in `Embedded`.
+    widths
+        How many scores each method gives, in their order.
+    model
+        As in `Fit`. Only its method knows what is in it.
+    settings
+        Those that a stored embedding was fitted with.
+    """
+
+    scores: pd.DataFrame
+    profiles: np.ndarray
+    widths: dict[str, int] = field(default_factory=dict)
+    model: Parts = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    settings: Mapping[str, object] | None = None
+
+    @classmethod
+    def of(cls, samples: Sequence[str], embedded: "Embedded") -> "Embedding":
+        """Return embedded samples, without the model that embedded them."""
+        names = ["sample (feature)" if name == "sample" else name for name in embedded.names]
+        scores = pd.DataFrame(np.asarray(embedded.scores, float), columns=names)
+        scores.insert(0, "sample", list(samples))
+        return cls(scores, embedded.profiles)
+
+
+class Guidance(NamedTuple):
+    """What a fit may see beyond its cohort.
+
+    Attributes
+    ----------
+    outcomes
+        Only if the study asks for a supervised loss or a search that outcomes guide.
+    earlier
+        The embedding that a refresh or a fold's refit follows, whose searched settings are reused.
+    candidates
+        The table of a search that outcomes guided, with its winner marked ``chosen``.
+    """
+
+    outcomes: Outcomes | None = None
+    earlier: Embedding | None = None
+    candidates: pd.DataFrame | None = None
+
+
+UNGUIDED = Guidance()
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted embedding.
+
+    Attributes
+    ----------
+    model
+        Named arrays and JSON values: all that `Embedder.transform` needs.
+    tables
+        For the results, such as the course of a search.
+    """
+
+    model: Parts
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: list[Note] = field(default_factory=list)
+
+
+class Embedded(NamedTuple):
+    """Samples in an embedding.
+
+    Attributes
+    ----------
+    names
+        The pathways or factors.
+    scores
+        What the user gets, shape ``(n_samples, len(names))``.
+    profiles
+        What the clusterer gets: the scores before any activation, centred on the training cohort
+        and weighted. Same shape.
+    """
+
+    names: list[str]
+    scores: np.ndarray
+    profiles: np.ndarray
+
+
+class Reader(NamedTuple):
+    """One method as a function of features, in the form that attributions need.
+
+    Attributes
+    ----------
+    kind, n_scores
+        What its scores are called, and their number.
+    columns
+        As `Method.columns` gives them.
+    standardise
+        Takes the assays' values to the network's inputs.
+    """
+
+    kind: str
+    n_scores: int
+    columns: dict[str, np.ndarray]
+    standardise: Callable[[Mapping[str, np.ndarray]], np.ndarray]
+    network: "Network"
+
+
+class Embedder(Protocol):
+    """The functions of one method, or of several that are joined."""
+
+    def check(self, cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None:
+        """Raise `InputError`, before anything is fitted, if the settings cannot be followed."""
+
+    def fit(
+        self, cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNGUIDED
+    ) -> Fit:
+        """Learn the embedding from a cohort."""
+
+    def transform(self, model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+        """Embed samples, each on its own, given as the training cohort's `Assay.values` are."""
+
+
+class Method(Embedder, Protocol):
+    """One method's module. `GIVES` says what its scores are, in the report's methods."""
+
+    GIVES: str
+    NEEDS_PATHWAYS: bool
+    PAPER_CLUSTERER: str
+
+    def columns(self, model: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Return, by assay, the features that the model reads, as they stand side by side."""
+
+    def reader(self, model: Mapping[str, Any]) -> Reader:
+        """Return the model as attributions need it. This imports torch."""
+
+
+def reusable(
+    earlier: Embedding | None, method: str, settings: Settings
+) -> tuple[Stored, dict[str, pd.DataFrame]]:
+    """Return the model of `method` and the tables in an `earlier` embedding, single or joint.
+
+    Both are empty if it was fitted under another protocol or other settings of the method.
+    """
+    if earlier is None:
+        return {}, {}
+    now = getattr(settings, method)
+    then = earlier.settings or {"protocol": settings.protocol, method: now}
+    if then["protocol"] != settings.protocol or method not in then:
+        return {}, {}
+    if type(now).model_validate(then[method]) != now:
+        return {}, {}
+    model = unnest(method, earlier.model) if "methods" in earlier.model else earlier.model
+    return model, earlier.findings.tables
+
+
+MIN_PATIENTS, MIN_EVENTS, MIN_CLASS_SIZE = 20, 10, 5
+
+
+def check_supervision(outcomes: Outcomes | None, settings: Settings) -> None:
+    """Raise `InputError` if `supervise` names nothing that a network can learn from."""
+    if (name := settings.supervise) is None:
+        return
+    names = [*outcomes.labels, *outcomes.endpoints] if outcomes else []
+    if names.count(name) > 1:
+        raise InputError(
+            f"supervise: {name} is both a label and an endpoint of the study. Rename the endpoint."
+        )
+    if (target := target_of(outcomes, settings) if name in names else None) is None:
+        raise InputError(
+            f"supervise: {name} is no label or endpoint of the study. "
+            + (f"Choose from {', '.join(names)}, or list" if names else "List")
+            + " it under `labels` or `endpoints`."
+        )
+    sizes = target.indicators.sum(axis=0)
+    if target.time is None:
+        enough, need = (sizes >= MIN_CLASS_SIZE).sum() > 1, f"two classes of {MIN_CLASS_SIZE}"
+    else:
+        enough, need = sizes[0] >= MIN_EVENTS, f"{MIN_EVENTS} events"
+    if target.known.sum() < MIN_PATIENTS or not enough:
+        raise InputError(
+            f"supervise: {name} is known for {target.known.sum()} patient(s), and a supervised "
+            f"loss needs {MIN_PATIENTS}, with {need} among them. Name another outcome, or leave "
+            "out `supervise`."
+        )
+
+
+def target_of(outcomes: Outcomes | None, settings: Settings) -> Target | None:
+    """Return the outcome of each of the cohort's samples, or None if nothing is supervised."""
+    if outcomes is None or (name := settings.supervise) is None:
+        return None
+    if name in outcomes.labels:
+        return Target.of_classes(pd.factorize(outcomes.clinical[name], sort=True)[0])
+    table = outcomes.endpoints[name].astype(float)
+    entry = table["entry"].to_numpy() if "entry" in table else np.full(len(table), -np.inf)
+    return Target.of_follow_up(table["time"].to_numpy(), table["event"].to_numpy(), entry)
+
+
+class Interval(NamedTuple):
+    """The numbers from `low` to `high`, whole ones if both are `int`."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+Range = Interval | list[Any]
+"""What one setting may be."""
+
+
+def ask(
+    ranges: Mapping[str, Range],
+    history: Sequence[Mapping[str, Any]],
+    n: int,
+    seed: int,
+) -> list[dict[str, Any]]:
+    """Propose `n` settings to evaluate side by side, with Optuna's TPE sampler.
+
+    Parameters
+    ----------
+    history
+        Earlier evaluations, each with a value for all of `ranges` and a ``loss`` to minimise.
+    """
+    import optuna  # It is slow to import, and a fit without a search has no use for it.
+
+    space: dict[str, optuna.distributions.BaseDistribution] = {}
+    for name, allowed in ranges.items():
+        if isinstance(allowed, list):
+            space[name] = optuna.distributions.CategoricalDistribution(allowed)
+        elif isinstance(allowed.low, int) and isinstance(allowed.high, int):
+            space[name] = optuna.distributions.IntDistribution(
+                allowed.low, allowed.high, allowed.log
+            )
+        else:
+            space[name] = optuna.distributions.FloatDistribution(*allowed)
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sampler = optuna.samplers.TPESampler(seed=(seed + len(history)) % 2**32, constant_liar=True)
+    study = optuna.create_study(sampler=sampler)
+    study.add_trials(
+        optuna.trial.create_trial(
+            params={name: evaluation[name] for name in space},
+            distributions=space,
+            value=evaluation["loss"] if math.isfinite(evaluation["loss"]) else math.inf,
+        )
+        for evaluation in history
+    )
+    return [study.ask(space).params for _ in range(n)]

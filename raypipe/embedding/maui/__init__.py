@@ -1,0 +1,1 @@
+"""maui: one variational autoencoder over all assays, with its training and search."""

@@ -1,0 +1,1 @@
+"""PathME: an autoencoder for each pathway, with its training, search and attributions."""

@@ -1,0 +1,47 @@
+"""What each part of the evaluation takes: an embedded and clustered cohort with its outcomes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.stats import false_discovery_control
+
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.embedding.interface import Embedding
+
+LEVEL = 0.05
+MIN_GROUP = 5
+"""A cluster needs this many patients for an estimate of its own."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An embedded and clustered cohort, with what is known of its patients.
+
+    Attributes
+    ----------
+    scores
+        A row for each of the cohort's samples, and a column for each pathway or factor.
+    clusters
+        The reported partition, from 1.
+    partitions
+        The partition found for each k.
+    embedding
+        The artifact that the scores came from, whose searched settings a refit reuses.
+    """
+
+    cohort: Cohort
+    outcomes: Outcomes
+    scores: pd.DataFrame
+    clusters: np.ndarray
+    partitions: dict[int, np.ndarray]
+    embedding: Embedding | None = None
+
+
+def q_values(p_values: np.ndarray | pd.Series) -> np.ndarray:
+    """Adjust one family by Benjamini and Hochberg's method. NaN is no test, and stays NaN."""
+    adjusted = np.array(p_values, float)
+    tested = ~np.isnan(adjusted)
+    if tested.any():
+        adjusted[tested] = false_discovery_control(adjusted[tested])
+    return adjusted

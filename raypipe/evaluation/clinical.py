@@ -1,0 +1,292 @@
+"""The clusters against clinical variables, confounders and the completeness of the data."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from raypipe.data.cohort import Outcomes
+from raypipe.data.outcomes import as_categories
+from raypipe.data.samples import parse_barcodes
+from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.evaluation.hazards import complete_cases, followed
+from raypipe.stats.group_tests import DRAWS, Test, anova, contingency
+from raypipe.stats.seeds import generator
+from raypipe.stats.survival import logrank_test
+from raypipe.storage.records import Findings
+
+MIN_KNOWN = 10
+MAX_LEVELS = 30
+_MIN_LEVEL, _MAX_CODES = 3, 5
+RARE = "(rare values)"
+_IDENTIFIER = r"\b(id|uuid|barcode|mrn|identifier|accession|unnamed)\b"
+_OUTCOME = (
+    r"\b(os|pfs|pfi|dfs|dfi|dss|rfs|efs|dmfs|ttp|vital|survival|death|dead|deceased|censor\w*"
+    r"|follow ?up|last contact|last known)\b"
+)
+_DATE = r"\d{4}-\d\d-\d\d.*|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}( .*)?"
+_SUFFIX = r"( (id|code|name|number|no))?"
+_CONFOUNDERS = {
+    "site": rf"((study|collection|clinical|trial|enrol+ment) )?site{_SUFFIX}|source|cohort|study"
+    rf"|(.* )?(source site|tss|cent(er|re)|hospital|institut(e|ion)|clinic|laboratory){_SUFFIX}",
+    "batch": rf"(.* )?(batch|plate|flow ?cell|lane|platform|sentrix|chip|slide|run){_SUFFIX}"
+    r"|batch[ \d].*|(.* )?(run|scan|sequencing|processing) date",
+    "purity": r".*(purity|cellularity|tumou?r (cell )?(content|fraction|nuclei|percent)).*|cpe",
+    "sex": r"(.* )?(sex|gender)( demographic| at birth)?",
+}
+
+
+def words(header: str) -> str:
+    """Return "tumor purity" for tumorPurity or TUMOR_PURITY."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", header).casefold().strip()
+
+
+def confounder_kind(header: str) -> str | None:
+    """Return site, batch, purity or sex, if a column has one of the usual names for that."""
+    name = words(header)
+    return next((kind for kind, usual in _CONFOUNDERS.items() if re.fullmatch(usual, name)), None)
+
+
+def variables(outcomes: Outcomes) -> tuple[dict[str, pd.Series], dict[str, str]]:
+    """Return the variables, as floats or text, and the reason why each other column is none."""
+    kept, reasons = {}, {}
+    for header, column in outcomes.clinical.items():
+        name = str(header)
+        named = name in outcomes.labels or name in outcomes.covariates
+        coded = name == outcomes.batch or confounder_kind(name) in ("site", "batch")
+        found: pd.Series | str
+        if not named and (name in outcomes.endpoint_columns or re.search(_OUTCOME, words(name))):
+            found = "a survival outcome"
+        elif not (named or coded) and re.search(_IDENTIFIER, words(name)):
+            found = "an identifier"
+        else:
+            found = as_variable(column, categorical=coded or name in outcomes.labels)
+        if isinstance(found, str):
+            reasons[name] = found
+        else:
+            kept[name] = found
+    return kept, reasons
+
+
+def as_variable(column: pd.Series, *, categorical: bool = False) -> pd.Series | str:
+    """Return a column as floats or as text with its rare values pooled, or why it is neither.
+
+    Up to five distinct whole numbers are codes. What is known to be `categorical` may have any
+    number of levels.
+    """
+    if column.dtype.kind in "fiu":
+        column = column.astype(float).where(np.isfinite(column))
+    known = column.dropna()
+    if len(known) < MIN_KNOWN:
+        return f"known for under {MIN_KNOWN} patients"
+    sizes = known.value_counts()
+    if len(known) - sizes.iloc[0] < _MIN_LEVEL:
+        return "constant, or nearly so"
+    numeric = column.dtype.kind == "f" and not categorical
+    if numeric and (len(sizes) > _MAX_CODES or (sizes.index % 1 != 0).any()):
+        return column
+    common = sizes[sizes >= _MIN_LEVEL]
+    if not categorical and all(re.fullmatch(_DATE, str(value)) for value in sizes.index[:10]):
+        return "a date"
+    if 2 * common.sum() < len(known) or (len(common) > MAX_LEVELS and not categorical):
+        return "free text, or too many distinct values"
+    return as_categories(column).mask(column.notna() & ~column.isin(common.index), RARE)
+
+
+def compare(groups: np.ndarray, variable: pd.Series, seed: int) -> Test | None:
+    """Test a variable between groups, on the patients who have it; None if nothing varies."""
+    known = variable.notna().to_numpy()
+    groups, values = groups[known], variable.to_numpy()[known]
+    codes, levels = pd.factorize(values, sort=True)
+    if len(levels) < 2 or not 2 <= len(np.unique(groups)) < len(groups):
+        return None
+    rng = generator(seed, "clinical", variable.name)
+    if variable.dtype.kind == "f":
+        return anova(groups, values, rng)
+    return contingency(groups, codes, rng)
+
+
+def family(tests: Iterable[tuple[Mapping[str, Any], Test | None]]) -> pd.DataFrame:
+    """Return the tests that could be made, each after its description, with q and best first."""
+    rows = [{**about, **test._asdict()} for about, test in tests if test is not None]
+    if not rows:
+        return pd.DataFrame()
+    table = pd.DataFrame(rows).sort_values("p_value", kind="stable", ignore_index=True)
+    return table.assign(q_value=q_values(table["p_value"]))
+
+
+MAX_CHARACTERISTICS = 25
+_USUAL = r"\b(age|sex|gender|stage|grade|race|ethnicity|histolog\w+|smoking|ecog|msi|treatment)\b"
+
+
+def clinical(subject: Subject, unseen: Subject, seed: int) -> Findings:
+    """Test every variable on `unseen`, whose clusters know no outcome, and describe `subject`."""
+    outcomes = subject.outcomes
+    kept, reasons = variables(outcomes)
+    known = unseen.outcomes.clinical.notna()
+    tests = family(
+        (
+            {"variable": name, "kind": "numeric" if values.dtype.kind == "f" else "categorical"},
+            compare(unseen.clusters, values.where(known[name]), seed),
+        )
+        for name, values in kept.items()
+    )
+    tables = {}
+    if reasons:
+        tables["clinical_left_out"] = pd.DataFrame(reasons.items(), columns=["variable", "reason"])
+    if tests.empty:
+        return Findings(tables)
+    associated = tests["variable"][tests["q_value"] < LEVEL].tolist()
+    usual = [name for name in kept if re.search(_USUAL, words(name))]
+    order = dict.fromkeys([*outcomes.covariates, *outcomes.labels, *usual, *associated, *kept])
+    # Clusters that were trained on outcomes would flatter the labels.
+    hidden = [] if unseen is subject else outcomes.labels
+    shown = [name for name in order if name in kept and name not in hidden][:MAX_CHARACTERISTICS]
+    rows = [(name, *row) for name in shown for row in _describe(kept[name], subject.clusters)]
+    columns = ["variable", "level", "cluster", "n", "text"]
+    tables |= {
+        "clinical_tests": tests,
+        "patient_characteristics": pd.DataFrame(rows, None, columns),
+    }
+    p_values = tests.set_index("variable")["p_value"]
+    summary = {
+        "clinical": {
+            "tested": len(tests),
+            "associated": associated,
+            "out_of_fold": unseen is not subject,
+        },
+        "labels": {label: {"p_value": p_values.get(label)} for label in outcomes.labels},
+    }
+    return Findings(tables, summary)
+
+
+def _describe(variable: pd.Series, clusters: np.ndarray) -> Iterator[tuple[str, int, int, str]]:
+    """Yield the level, cluster, count and text of each cell. Cluster 0 is the whole cohort."""
+    known, values = variable.notna().to_numpy(), variable.to_numpy()
+    groups = {0: np.ones(len(known), bool)} | {n: clusters == n for n in np.unique(clusters)}
+    parts = {number: values[members & known] for number, members in groups.items()}
+    if variable.dtype.kind == "f":
+        digits = max(0, 1 - int(np.floor(np.log10(np.std(parts[0]) * 2))))
+        for number, part in parts.items():
+            quartiles = np.quantile(part, [0.5, 0.25, 0.75]).tolist() if len(part) else []
+            cells = [f"{quartile:z.{digits}f}" for quartile in quartiles]
+            dash = " to " if parts[0].min() < 0 else "–"
+            text = f"{cells[0]} ({cells[1]}{dash}{cells[2]})" if cells else ""
+            yield "median (IQR)", number, len(part), text
+    else:
+        for level in sorted(set(parts[0]), key=lambda level: (level == RARE, level)):
+            for number, part in parts.items():
+                n = int((part == level).sum())
+                yield level, number, n, f"{n:,} ({n / len(part):.0%})" if len(part) else ""
+    if not known.all():
+        for number, members in groups.items():
+            n = int((members & ~known).sum())
+            yield "unknown", number, n, f"{n:,}"
+
+
+FLAG_LEVEL = 0.01
+MIN_EFFECT = 0.1
+_ADVICE = {
+    "site": "They may reflect where samples came from. If so, name that column as `batch`.",
+    "batch": "They may be technical. If so, name that column as `batch`.",
+    "corrected": "That remains although the assays were corrected for it.",
+    "purity": "They may reflect how much of a sample is tumour, and not the tumour itself.",
+    "sex": "Check whether features of the sex chromosomes informed them.",
+    "missingness": "They may reflect what was measured. Compare a run on complete patients.",
+}
+
+
+def confounders(subject: Subject, seed: int, supervised: str | None = None) -> Findings:
+    """Test the clusters against each confounder that the study knows, and warn by name.
+
+    The label that `supervised` the clusters is none.
+    """
+    table = family(
+        ({"kind": kind, "variable": values.name}, compare(subject.clusters, values, seed))
+        for kind, values in _suspects(subject)
+        if values.name != supervised
+    )
+    if table.empty:
+        return Findings(summary={"confounders": {"tested": [], "flagged": []}})
+    table["flagged"] = (table["q_value"] < FLAG_LEVEL) & (table["effect"] >= MIN_EFFECT)
+    flagged, warnings = table[table["flagged"]], []
+    for kind, name, effect, q in flagged[["kind", "variable", "effect", "q_value"]].to_numpy():
+        named = name if kind in words(name).split() else f"{name} ({kind})"
+        advice = _ADVICE["corrected" if name == subject.outcomes.batch else kind]
+        warnings.append(
+            f"The clusters differ by {named}: effect {effect:.2f} of 1, q = {q:.2g}. {advice}"
+        )
+    summary = {"tested": sorted(table["variable"]), "flagged": flagged["variable"].tolist()}
+    return Findings({"confounders": table}, {"confounders": summary}, warnings)
+
+
+def _suspects(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
+    """Yield each confounder once, however many columns say the same."""
+    seen = set()
+    for kind, column in _columns(subject):
+        values = as_variable(column, categorical=kind != "purity")
+        if isinstance(values, str):
+            continue
+        content = values.to_numpy() if values.dtype.kind == "f" else pd.factorize(values)[0]
+        if (key := (kind, content.tobytes())) not in seen:
+            seen.add(key)
+            yield kind, values
+
+
+def _columns(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
+    clinical, batch = subject.outcomes.clinical, subject.outcomes.batch
+    if batch in clinical:
+        yield "batch", clinical[batch]
+    for header, column in clinical.items():
+        if header != batch and (kind := confounder_kind(str(header))):
+            yield kind, column
+    patients = parse_barcodes(subject.cohort.samples)["sample"]
+    yield "site", patients.str.extract(r"^TCGA-(\w\w)-")[0].rename("TCGA tissue source site")
+    for name, assay in subject.cohort.assays.items():
+        yield "missingness", pd.Series(assay.measured, name=f"missingness of {name}")
+
+
+def selection(subject: Subject, seed: int) -> Findings:
+    """Compare each set of complete cases with the rest on cluster, covariates and survival."""
+    table = family(
+        ({"kept": who, "n_kept": kept.sum(), "n_others": (~kept).sum(), "variable": name}, test)
+        for who, kept in _complete(subject)
+        if MIN_GROUP <= kept.sum() <= len(kept) - MIN_GROUP
+        for name, test in _comparisons(subject, kept, seed)
+    )
+    if table.empty:
+        return Findings()
+    warnings = [
+        f"The patients {who} differ from the others in {', '.join(rows['variable'])}, so what is "
+        "found in them alone may not hold for the cohort."
+        for who, rows in table[table["q_value"] < FLAG_LEVEL].groupby("kept")
+    ]
+    return Findings({"complete_cases": table.drop(columns=["n", "effect"])}, warnings=warnings)
+
+
+def _complete(subject: Subject) -> Iterator[tuple[str, np.ndarray]]:
+    measured = [assay.measured for assay in subject.cohort.assays.values()]
+    yield "with every assay", np.logical_and.reduce(measured)
+    for endpoint in list(subject.outcomes.endpoints)[:1]:
+        positions = complete_cases(subject, endpoint).positions
+        yield f"in the Cox models of {endpoint}", np.isin(range(len(subject.clusters)), positions)
+
+
+def _comparisons(
+    subject: Subject, kept: np.ndarray, seed: int
+) -> Iterator[tuple[str, Test | None]]:
+    outcomes = subject.outcomes
+    yield "cluster", compare(kept, pd.Series(subject.clusters, name="cluster"), seed)
+    for name in outcomes.covariates:
+        if not isinstance(values := as_variable(outcomes.clinical[name]), str):
+            yield name, compare(kept, values, seed)
+    for endpoint in list(outcomes.endpoints)[:1]:
+        positions, follow_up = followed(subject, endpoint)
+        if follow_up.event.any() and len(np.unique(kept[positions])) == 2:
+            rng = generator(seed, "complete cases", endpoint)
+            found = logrank_test(
+                follow_up, kept[positions], permutations=DRAWS, rng=rng, stop_early=True
+            )
+            yield endpoint, Test("log-rank", len(positions), found.statistic, np.nan, found.p_value)

@@ -1,0 +1,276 @@
+"""Cox models of the scores and of the clusters, alone and beside the covariates."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.stats import chi2, false_discovery_control
+
+from raypipe.data.cohort import Outcomes
+from raypipe.evaluation import MIN_GROUP, Subject, q_values
+from raypipe.stats.cox import CoxFits, fit_cox, likelihood_ratio, proportional_hazards, screen
+from raypipe.stats.scaling import standardise
+from raypipe.stats.survival import Z_95, FollowUp
+from raypipe.storage.records import Findings
+
+MIN_EVENTS = 10
+MIN_LEVEL_SIZE = 5
+_STAGE = r"(?i)^\s*(?:stage|grade)?[\s_]*(0|IV|I{1,3}|[1-4])\s*(?:[ABCS]\d?)?\s*$"
+_STAGE_ORDER = {"0": 0, "I": 1, "II": 2, "III": 3, "IV": 4, "1": 1, "2": 2, "3": 3, "4": 4}
+
+
+class Patients(NamedTuple):
+    """Those with an endpoint and every covariate, at `positions` in the cohort."""
+
+    positions: np.ndarray
+    covariates: pd.DataFrame
+    follow_up: FollowUp
+    warnings: list[str]
+
+    def among(self, kept: np.ndarray) -> "Patients":
+        """Return the `kept` patients, with the terms that vary among them."""
+        terms = self.covariates[kept].reset_index(drop=True)
+        terms = terms.loc[:, terms.nunique() > 1]
+        return Patients(self.positions[kept], terms, self.follow_up[kept], self.warnings)
+
+
+def followed(subject: Subject, endpoint: str) -> tuple[np.ndarray, FollowUp]:
+    """Return the positions of the patients who were ever at risk, and their follow-up."""
+    table = subject.outcomes.endpoints[endpoint]
+    time, event = table["time"].to_numpy(float), table["event"].to_numpy(float)
+    usable = np.isfinite(time) & np.isfinite(event)
+    entry = table["entry"].to_numpy(float) if "entry" in table else None
+    if entry is not None:
+        usable &= entry < time
+    return np.flatnonzero(usable), FollowUp(time, event == 1, entry)[usable]
+
+
+def complete_cases(subject: Subject, endpoint: str) -> Patients:
+    """Return the patients that Cox models of `endpoint` can use."""
+    positions, follow_up = followed(subject, endpoint)
+    terms, warnings = covariate_terms(subject.outcomes, positions)
+    complete = terms.notna().all(axis=1).to_numpy()
+    if (~complete).sum() > 0.1 * len(complete):
+        warnings.append(
+            f"Cox models of {endpoint} leave out {(~complete).sum()} of {len(complete)} patients, "
+            "who lack a covariate."
+        )
+    return Patients(positions, terms, follow_up, warnings).among(complete)
+
+
+def covariate_terms(outcomes: Outcomes, patients: np.ndarray) -> tuple[pd.DataFrame, list[str]]:
+    """Return the terms of the patients at these positions, NaN where unknown, and warnings.
+
+    A covariate that most of the patients lack, or that does not vary, is left out.
+    """
+    clinical = outcomes.clinical.iloc[patients].reset_index(drop=True)
+    kept, warnings = [clinical[[]]], []
+    for name in outcomes.covariates:
+        terms = _terms(clinical[name])
+        if terms.notna().all(axis=1).mean() >= 0.5 and (terms.nunique() > 1).any():
+            kept.append(terms)
+        else:
+            warnings.append(
+                f"Covariate {name} is mostly unknown or hardly varies, so Cox models leave it out."
+            )
+    return pd.concat(kept, axis=1), warnings
+
+
+def _terms(column: pd.Series) -> pd.DataFrame:
+    if pd.api.types.is_numeric_dtype(column):
+        return column.astype(float).replace([np.inf, -np.inf], np.nan).to_frame()
+    text = column.dropna().astype(str)
+    stage = text.str.extract(_STAGE)[0].dropna().map(lambda main: _STAGE_ORDER[main.upper()])
+    if len(stage) > 0.8 * len(text):
+        return stage.astype(float).reindex(column.index).to_frame(column.name)
+    sizes = text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    levels = sizes.index[sizes >= MIN_LEVEL_SIZE][1:]
+    indicators = pd.get_dummies(text, dtype=float)[levels].add_prefix(f"{column.name}=")
+    return indicators.reindex(column.index)
+
+
+RELEVANCE_LEVEL = 0.05
+EVENTS_PER_SCORE = 10
+_MIN_OFF_MEDIAN = 5
+_REDUNDANT = 0.9
+_NO_ESTIMATE = 10.0
+"""A standard error this large, per standard deviation, means that the estimate ran off."""
+
+
+def hazards(
+    scores: pd.DataFrame, covariates: pd.DataFrame, follow_up: FollowUp, endpoint: str
+) -> Findings:
+    """Return each score's hazard ratio per standard deviation, and a joint model of the best."""
+    scores = scores.loc[:, (scores != scores.median()).sum() >= _MIN_OFF_MEDIAN]
+    if scores.empty:
+        return Findings(summary={"relevant_scores": []})
+    scores = pd.DataFrame(standardise(scores.to_numpy(float)), columns=scores.columns)
+    fits = screen(scores.to_numpy(), standardise(covariates.to_numpy(float)), follow_up)
+    q_values = false_discovery_control(fits.p_values)
+    fits = CoxFits(*np.where(fits.errors < _NO_ESTIMATE, fits, np.nan))
+    table = ratios(fits).assign(q_value=q_values, relevant=q_values < RELEVANCE_LEVEL)
+    table.insert(0, "score", scores.columns)
+    table = table.sort_values("p_value", kind="stable")
+    relevant = table.loc[table["relevant"], "score"].tolist()
+    found = Findings({"cox_scores": table}, {"relevant_scores": relevant})
+    if not relevant:
+        return found
+    repeats_a_better = np.triu(scores[relevant].corr().abs() > _REDUNDANT, 1).any(axis=0)
+    distinct = scores[relevant].loc[:, ~repeats_a_better]
+    best = distinct.iloc[:, : follow_up.event.sum() // EVENTS_PER_SCORE]
+    joint = _joint_model(pd.concat([best, covariates], axis=1), follow_up, endpoint)
+    return Findings.merge([found, joint])
+
+
+def ratios(fits: CoxFits) -> pd.DataFrame:
+    """Return hazard ratios with their 95% intervals and Wald's test."""
+    margin = Z_95 * fits.errors
+    return pd.DataFrame(
+        {
+            "coefficient": fits.coefficients,
+            "standard_error": fits.errors,
+            "hazard_ratio": np.exp(fits.coefficients),
+            "lower": np.exp(fits.coefficients - margin),
+            "upper": np.exp(fits.coefficients + margin),
+            "p_value": fits.p_values,
+        }
+    )
+
+
+def _joint_model(terms: pd.DataFrame, follow_up: FollowUp, endpoint: str) -> Findings:
+    # lifelines takes seconds to import, and many runs have no relevant score.
+    from lifelines import CoxPHFitter
+    from lifelines.exceptions import ConvergenceError, ConvergenceWarning
+
+    frame = pd.DataFrame(standardise(terms.to_numpy(float))).add_prefix("term")
+    frame = frame.assign(time=follow_up.time, event=follow_up.event)
+    entry = None if follow_up.entry is None else "entry"
+    if entry:
+        frame[entry] = follow_up.entry
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ConvergenceWarning)
+            model = CoxPHFitter().fit(frame, "time", "event", entry_col=entry)
+    except (ConvergenceError, ConvergenceWarning):
+        warning = (
+            f"The joint Cox model of {endpoint} did not converge and is left out. A group of "
+            "patients may have no events, or two covariates may say the same."
+        )
+        return Findings(warnings=[warning])
+    spread = terms.to_numpy(float).std(axis=0)
+    table = ratios(CoxFits(*np.array([model.params_, model.standard_errors_]) / spread))
+    table.insert(0, "term", terms.columns)
+    return Findings({"cox_joint": table})
+
+
+DRIFT_LEVEL = 0.01
+_NO_CLUSTER_ESTIMATE = 100.0
+"""A standard error this large, over a term's whole range, means that the estimate ran off."""
+
+
+class Model(NamedTuple):
+    """Terms that each span 1, their coefficients, and a table of ratios per unit of each."""
+
+    design: np.ndarray
+    coefficients: np.ndarray
+    ratios: pd.DataFrame
+
+
+def fit_model(terms: np.ndarray, patients: Patients) -> Model:
+    """Fit `terms`, followed by the covariates. A term with no finite estimate has a row of NaN."""
+    design = np.hstack([terms, patients.covariates.to_numpy(float)])
+    spans = np.ptp(design, axis=0).clip(1e-12)
+    (coefficients,), (errors,) = fit_cox(design[None] / spans, patients.follow_up)
+    estimates = np.where(errors < _NO_CLUSTER_ESTIMATE, [coefficients, errors], np.nan) / spans
+    table = ratios(CoxFits(*estimates)).drop(columns=["coefficient", "standard_error"])
+    return Model(design / spans, coefficients, table)
+
+
+def cluster_hazards(
+    clusters: np.ndarray,
+    everyone: Patients,
+    complete: Patients,
+    endpoint: str,
+    *,
+    permutations: int,
+    rng: np.random.Generator,
+) -> Findings:
+    """Return the hazard ratios against one cluster, and test the clusters beside the covariates.
+
+    `everyone` has no covariates. Clusters of under `MIN_GROUP` patients are left out.
+    """
+    untested = Findings(summary={"cox_p_value": None})
+    adjusts, complete = not complete.covariates.empty, _in_large_clusters(clusters, complete)
+    groups, follow_up = clusters[complete.positions], complete.follow_up
+    numbers, sizes = np.unique(groups, return_counts=True)
+    if len(numbers) < 2 or follow_up.event.sum() < MIN_EVENTS:
+        return untested
+    reference = numbers[(sizes * np.isin(numbers, groups[follow_up.event])).argmax()]
+    others = numbers[numbers != reference]
+    model, table = _forest(clusters, complete, reference)
+    tables = [table.assign(model="adjusted" if adjusts else "unadjusted")]
+    if adjusts:
+        plain = _forest(clusters, _in_large_clusters(clusters, everyone), reference)[1]
+        tables.insert(0, plain.assign(model="unadjusted"))
+    base, further = np.split(model.design, [len(others)], axis=1)[::-1]
+    test = likelihood_ratio(base, further, follow_up, permutations=permutations, rng=rng)
+    summary = {
+        "cox_p_value": test.p_value,
+        "cox_p_value_asymptotic": test.p_value_asymptotic,
+        "cox_statistic": test.statistic,
+        "cox_covariates": list(complete.covariates),
+        "reference_cluster": reference,
+    }
+    forest = pd.concat(tables)[["model", *table.columns]]
+    drift = _drift(model, ["cluster"] * len(others), complete, endpoint)
+    return Findings.merge([Findings({"hazard_ratios": forest}, summary), drift])
+
+
+def _in_large_clusters(clusters: np.ndarray, patients: Patients) -> Patients:
+    groups = clusters[patients.positions]
+    return patients.among(np.bincount(groups)[groups] >= MIN_GROUP)
+
+
+def _forest(clusters: np.ndarray, patients: Patients, reference: int) -> tuple[Model, pd.DataFrame]:
+    groups, event = clusters[patients.positions], patients.follow_up.event
+    numbers = np.unique(groups)
+    members, others = groups[:, None] == numbers, numbers != reference
+    model = fit_model(members[:, others], patients)
+    table = model.ratios[: others.sum()].set_axis(numbers[others]).reindex(numbers)
+    table.loc[reference, "hazard_ratio"] = 1.0
+    table["q_value"] = q_values(table["p_value"])
+    covariates = patients.covariates.to_numpy(float)
+    # An indicator's row counts those who have it, and a number's row counts everyone.
+    counted = np.hstack([members, (covariates == 1) | ~np.isin(covariates, [0, 1]).all(axis=0)])
+    blank = [None] * covariates.shape[1]
+    about = {
+        "term": ["cluster"] * len(numbers) + list(patients.covariates),
+        "cluster": pd.array([*numbers, *blank], "Int64"),
+        "reference": np.append(~others, np.zeros(len(blank), bool)),
+        "n": counted.sum(axis=0),
+        "events": counted[event].sum(axis=0),
+    }
+    table = pd.concat([table, model.ratios[others.sum() :]], ignore_index=True)
+    return model, pd.DataFrame(about).join(table)
+
+
+def _drift(model: Model, first_terms: list[str], patients: Patients, endpoint: str) -> Findings:
+    terms, estimated = np.array([*first_terms, *patients.covariates]), model.ratios["upper"].notna()
+    sets = {t: np.flatnonzero(estimated & (terms == t)) for t in dict.fromkeys(terms[estimated])}
+    if not sets:
+        return Findings()
+    every = [*sets.values(), np.flatnonzero(estimated)]
+    statistics = proportional_hazards(model.design, model.coefficients, patients.follow_up, every)
+    freedom = list(map(len, every))
+    table = pd.DataFrame({"term": [*sets, "all"], "statistic": statistics, "freedom": freedom})
+    table["p_value"] = chi2.sf(statistics, freedom)
+    p_value = table["p_value"][0] if estimated[: len(first_terms)].any() else np.nan
+    warning = (
+        f"The hazards of {endpoint} are not proportional between the clusters (p = {p_value:.2g}), "
+        "so a hazard ratio averages an effect that changes with time. Prefer restricted means."
+    )
+    summary = {"proportional_hazards_p_value": p_value}
+    return Findings(
+        {"proportional_hazards": table}, summary, [warning] * int(p_value < DRIFT_LEVEL)
+    )

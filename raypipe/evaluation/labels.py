@@ -1,0 +1,176 @@
+"""Clusters and scores against known classes: agreement, and a nested cross-validated SVM."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.stats import hypergeom, rankdata
+from sklearn import config_context
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, roc_curve
+from sklearn.svm import LinearSVC
+
+from raypipe.config import Settings
+from raypipe.evaluation import Subject, q_values
+from raypipe.evaluation.out_of_fold import FoldScores
+from raypipe.execution.work import Result, Work
+from raypipe.stats.scaling import standardise, stratified_folds
+from raypipe.stats.seeds import generator
+from raypipe.storage.records import Findings
+
+COSTS = (0.001, 0.01, 0.1, 1.0)
+MAX_TUNING = 300
+_MIN_TUNING_CLASS = 20
+
+
+def held_out_decisions(
+    features: np.ndarray,
+    classes: np.ndarray,
+    held_out: np.ndarray,
+    *,
+    inner_folds: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Return one-against-all decisions, shape ``(n_held_out, n_classes)``, for `classes` from 0.
+
+    The cost is the one with the best mean AUC in an inner cross-validation, on a sample of
+    about `MAX_TUNING` if there are more.
+    """
+    if (width := features.shape[1]) > len(features):
+        # A rotation onto the samples' own span changes no distance, and leaves fewer columns.
+        features = np.transpose(np.linalg.qr(features.T, mode="r"))
+    tuning = np.flatnonzero(~held_out)
+    if len(tuning) > MAX_TUNING:
+        sizes = np.bincount(classes[tuning])
+        chances = np.maximum(MAX_TUNING / len(tuning), _MIN_TUNING_CLASS / sizes)
+        tuning = tuning[rng.random(len(tuning)) < chances[classes[tuning]]]
+    training, known = features[tuning], classes[tuning]
+    inner = np.empty((len(COSTS), len(known), known.max() + 1))
+    for fold in stratified_folds(known, min(inner_folds, len(known)), rng):
+        inner[:, fold] = [_decisions(training, known[~fold], fold, cost, width) for cost in COSTS]
+    best = np.argmax([class_aucs(decisions, known).mean() for decisions in inner])
+    return _decisions(features, classes[~held_out], held_out, COSTS[best], width)
+
+
+def class_aucs(decisions: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return the area under each class's ROC curve, from the Mann-Whitney statistic."""
+    members = classes[:, None] == np.arange(decisions.shape[1])
+    sizes = members.sum(axis=0)
+    wins = (rankdata(decisions, axis=0) * members).sum(axis=0) - sizes * (sizes + 1) / 2
+    return wins / (sizes * (len(classes) - sizes))
+
+
+def _decisions(
+    features: np.ndarray, known: np.ndarray, held_out: np.ndarray, cost: float, width: int
+) -> np.ndarray:
+    """Return decisions on the training samples' scale, so that those of folds can be pooled."""
+    # One scale for all `width` scores: scaling each alone would magnify the nearly idle ones.
+    training = features[~held_out]
+    scale = max((training.var(axis=0).sum() / width) ** 0.5, 1e-10)
+    features = (features - training.mean(axis=0)) / scale
+    # A fit that stops short is still a classifier, and is scored on held-out samples like any.
+    with (
+        config_context(assume_finite=True, skip_parameter_validation=True),
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+    ):
+        svm = LinearSVC(C=cost, dual=False, tol=1e-3, random_state=0)
+        svm.fit(features[~held_out], known)
+    decisions = standardise(features @ svm.coef_.T, ~held_out)[held_out]
+    return np.hstack([-decisions, decisions]) if len(svm.classes_) == 2 else decisions
+
+
+def known_classes(subject: Subject, label: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the samples that have `label`, and their classes as text."""
+    column = subject.outcomes.clinical[label]
+    return np.flatnonzero(column.notna()), column.dropna().convert_dtypes().to_numpy(dtype=str)
+
+
+def agreement(subject: Subject, label: str) -> Findings:
+    """Compare the clusters, and the partition at every k, with one label."""
+    labelled, classes = known_classes(subject, label)
+    if len(set(classes)) < 2:
+        return Findings(
+            summary={"n": len(labelled), "ari": None, "ami": None},
+            warnings=[f"Label {label} has fewer than two classes here, so it was not evaluated."],
+        )
+
+    def indices(clusters: np.ndarray) -> dict[str, float]:
+        return {
+            "ari": adjusted_rand_score(classes, clusters[labelled]),
+            "ami": adjusted_mutual_info_score(classes, clusters[labelled]),
+        }
+
+    by_k = pd.DataFrame([{"k": k, **indices(found)} for k, found in subject.partitions.items()])
+    pairs = pd.DataFrame({"cluster": subject.clusters[labelled], "class": classes})
+    counts = pairs.value_counts().sort_index().reset_index(name="n")
+    sizes, totals = (counts.groupby(key)["n"].transform("sum") for key in ("cluster", "class"))
+    counts["expected"] = sizes * totals / len(pairs)
+    counts["p_value"] = hypergeom.sf(counts["n"] - 1, len(pairs), totals, sizes).clip(0, 1)
+    empty = np.ones(pairs.nunique().prod() - len(counts))
+    counts["q_value"] = q_values(np.append(counts["p_value"], empty))[: len(counts)]
+    return Findings(
+        {"label_agreement": by_k, "label_counts": counts},
+        {"n": len(labelled), **indices(subject.clusters)},
+    )
+
+
+"""Outer and inner."""
+
+MIN_CLASS_SIZE = 5
+
+
+class _LabelledScores(NamedTuple):
+    scores: FoldScores
+    classes: np.ndarray
+    folds: np.ndarray
+
+
+def classification(subject: Subject, label: str, settings: Settings, work: Work) -> Findings:
+    """Return each class's out-of-fold ROC curve, and the mean of their areas."""
+    labelled, classes = known_classes(subject, label)
+    names, sizes = np.unique(classes, return_counts=True)
+    common = sizes >= MIN_CLASS_SIZE
+    if common.sum() < 2:
+        warning = f"Label {label} has no two classes of {MIN_CLASS_SIZE} samples, so it has no AUC."
+        return Findings(summary={"auc": None}, warnings=[warning] * (len(names) > 1))
+    names, kept = names[common], np.isin(classes, names[common])
+    codes = np.searchsorted(names, classes[kept])
+    rng = generator(settings.seed, "svm", label)
+    folds = stratified_folds(codes, settings.preset.svm_folds[0], rng)
+    problem = _LabelledScores(FoldScores.of(subject, settings, labelled[kept]), codes, folds)
+    results = work.map(
+        f"predict {label}",
+        _decide,
+        problem,
+        range(len(folds)),
+        stacked=not problem.scores.transductive,
+    )
+    decisions = np.empty((len(codes), len(names)))
+    for held_out, result in zip(folds, results, strict=True):
+        decisions[held_out] = result["decisions"]
+
+    aucs = class_aucs(decisions, codes)
+    curves = []
+    for code, name in enumerate(names):
+        false, true, _ = roc_curve(codes == code, decisions[:, code])
+        curves.append(
+            pd.DataFrame({"class": name, "false_positive_rate": false, "true_positive_rate": true})
+        )
+    by_class = pd.DataFrame({"class": names, "n": sizes[common], "auc": aucs})
+    return Findings(
+        {"label_auc": by_class, "label_roc": pd.concat(curves)},
+        {"auc": aucs.mean(), "n_auc": len(codes), "transductive": problem.scores.transductive},
+    )
+
+
+def _decide(problem: _LabelledScores, fold: int, device: str) -> Result:
+    settings, held_out = problem.scores.settings, problem.folds[fold]
+    decisions = held_out_decisions(
+        problem.scores.without(held_out, device),
+        problem.classes,
+        held_out,
+        inner_folds=settings.preset.svm_folds[1],
+        rng=generator(settings.seed, "svm", "inner", fold),
+    )
+    return {"decisions": decisions}

@@ -1,0 +1,186 @@
+"""Which genes and pathways are mutated more in one cluster, and whether burden explains it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.stats import hypergeom
+
+from raypipe.data.cohort import Assay
+from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.stats.group_tests import burden_strata, kruskal_wallis, stratified_fisher
+from raypipe.stats.seeds import generator
+from raypipe.storage.records import Findings
+
+MIN_MUTATED, MAX_GENES = 5, 500
+ONCOPRINT_GENES, _ONCOPRINT_ENRICHED = 25, 15
+MIN_PATHWAY_GENES = 3
+_NEVER_BLANK = 20
+"""Where nine in ten tumours have this many mutated genes, one with none is suspect."""
+
+
+class _Sequenced(NamedTuple):
+    """The patients who have the assay. `mutated` and `uncovered` have genes in columns."""
+
+    groups: np.ndarray
+    strata: np.ndarray
+    mutated: sparse.csc_array
+    uncovered: np.ndarray
+
+
+def mutations(subject: Subject, name: str, seed: int, *, structured: bool = True) -> Findings:
+    """Describe the clusters by one assay of mutations.
+
+    Clusters that are not `structured` are cut along whatever informed them, so a gene that did is
+    never called enriched in them.
+    """
+    assay, samples = subject.cohort.assays[name], np.array(subject.cohort.samples)
+    rows = np.flatnonzero(assay.measured)
+    groups = subject.clusters[rows]
+    if len(np.unique(groups)) < 2:
+        return Findings()
+    mutated, uncovered = sparse.csc_array((assay.values > 0)[rows]), np.isnan(assay.values)[rows]
+    load = mutated.sum(axis=1)
+    burden = load / (1 - uncovered.mean(axis=1))
+    data = _Sequenced(groups, burden_strata(burden), mutated, uncovered)
+    rng = generator(seed, "mutations", name)
+    quartiles = pd.Series(load).groupby(groups).describe()[["count", "50%", "25%", "75%"]]
+    quartiles = quartiles.set_axis(["n", "median", "lower_quartile", "upper_quartile"], axis=1)
+    loads = pd.Series(load, rows).reindex(range(len(samples))).to_numpy(float)
+    tables = {
+        "mutation_load": quartiles.astype({"n": int}).reset_index(names="cluster"),
+        "mutation_burden": pd.DataFrame({"sample": samples, "mutated_genes": loads}),
+    }
+    summary = {"load_p_value": kruskal_wallis(groups, burden[:, None], rng).p_value[0]}
+
+    counts = mutated.sum(axis=0)
+    frequent = np.argsort(-counts, kind="stable")[: min(MAX_GENES, (counts >= MIN_MUTATED).sum())]
+    if len(frequent):
+        genes = _genes(assay, data, frequent)
+        genes["enriched"] &= structured | ~genes["descriptive"]
+        enriched = genes[genes["enriched"]]
+        tables |= {"mutation_enrichment": genes, **_oncoprint(assay, samples, frequent, enriched)}
+        summary["enriched"] = {str(n): list(of) for n, of in enriched.groupby("cluster")["gene"]}
+        summary["descriptive"] = genes["descriptive"].any()
+    if (pathways := _pathways(assay, data, subject.cohort.gene_sets, rng)) is not None:
+        differs = (pathways[["q_value", "burden_q_value"]] < LEVEL).all(axis=1) & structured
+        tables["pathway_burden"] = pathways
+        summary["pathways"] = pathways["pathway"][differs].unique()
+    found = Findings(tables).with_column("assay", name)
+    return Findings(found.tables, {"mutations": {name: summary}}, _blank(name, load))
+
+
+def _blank(name: str, load: np.ndarray) -> list[str]:
+    if load.all() or not load.any() or np.quantile(load[load > 0], 0.1) < _NEVER_BLANK:
+        return []
+    return [
+        f"In {name}, {(load == 0).sum()} patient(s) have no mutation, and the others a median of "
+        f"{np.median(load[load > 0]):.0f}. If they were not sequenced, remove them from that file: "
+        "they count as wild type."
+    ]
+
+
+def _genes(assay: Assay, data: _Sequenced, columns: np.ndarray) -> pd.DataFrame:
+    """Test each gene for being mutated more often in each cluster than in the rest."""
+    numbers, codes = np.unique(data.groups, return_inverse=True)
+    shape = (len(numbers), data.strata.max() + 1, len(columns))
+    cells = (codes * shape[1] + data.strata, np.arange(len(codes)))
+    tally = sparse.csr_array((np.ones(len(codes), int), cells), (shape[0] * shape[1], len(codes)))
+    # Counts by stratum, with a row for each cluster and gene.
+    hits, members = (
+        (tally @ flags).reshape(shape).transpose(0, 2, 1)
+        for flags in (data.mutated[:, columns].toarray(), ~data.uncovered[:, columns])
+    )
+    marked, total = (np.tile(part.sum(axis=0), (shape[0], 1)) for part in (hits, members))
+    hits, members = hits.reshape(marked.shape), members.reshape(marked.shape)
+    a, n, m, everyone = (part.sum(axis=1) for part in (hits, members, marked, total))
+    p_values = hypergeom.sf(a - 1, everyone, m, n).clip(0, 1)
+    adjusted = stratified_fisher(a, marked, members, total)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        table = pd.DataFrame(
+            {
+                "gene": np.tile(np.array(assay.features)[columns], shape[0]),
+                "cluster": np.repeat(numbers, len(columns)),
+                "mutated": a,
+                "n": n,
+                "share": a / n,
+                "share_elsewhere": (m - a) / (everyone - n),
+                "odds_ratio": a * (everyone - n - m + a) / ((n - a) * (m - a)),
+                "p_value": p_values,
+                "q_value": q_values(p_values),
+                "burden_p_value": adjusted,
+                "burden_q_value": q_values(adjusted),
+            }
+        )
+    table["enriched"] = (table[["q_value", "burden_q_value"]] < LEVEL).all(axis=1)
+    table["descriptive"] = np.tile(assay.discovery[columns], shape[0])
+    return table.sort_values("p_value", kind="stable")
+
+
+def _oncoprint(
+    assay: Assay, samples: np.ndarray, frequent: np.ndarray, enriched: pd.DataFrame
+) -> dict[str, pd.DataFrame]:
+    """List the most enriched genes by cluster, then the most frequent others."""
+    first = enriched.drop_duplicates("gene")[:_ONCOPRINT_ENRICHED].set_index("gene")["cluster"]
+    names = pd.Index(assay.features)
+    genes = (
+        first.sort_values(kind="stable").index.append(names[frequent]).unique()[:ONCOPRINT_GENES]
+    )
+    values = assay.values[:, names.get_indexer(genes)].astype(float)
+    listed = {
+        "gene": genes,
+        "share": np.nanmean(values, axis=0),
+        "cluster": first.astype("Int64").reindex(genes).array,
+    }
+    columns, rows = np.nonzero((values != 0).T & assay.measured)
+    cells = {"sample": samples[rows], "gene": genes[columns], "mutated": values[rows, columns]}
+    return {"oncoprint": pd.DataFrame(listed), "oncoprint_cells": pd.DataFrame(cells)}
+
+
+def _pathways(
+    assay: Assay, data: _Sequenced, gene_sets: Mapping[str, list[str]], rng: np.random.Generator
+) -> pd.DataFrame | None:
+    """Compare the share of each pathway's sequenced genes that are mutated."""
+    large = np.bincount(data.groups)[data.groups] >= MIN_GROUP
+    groups, strata = data.groups[large], data.strata[large]
+    members = pd.Series(gene_sets, dtype=object).explode().rename("gene").reset_index()
+    # A link to the gene of an identical feature would count that gene twice.
+    own = assay.genes.assign(
+        own=assay.genes["gene"] == np.take(assay.features, assay.genes["feature"])
+    )
+    links = own.sort_values("own", kind="stable").drop_duplicates("gene", keep="last")
+    pairs = members.merge(links, on="gene")
+    if pairs.empty or len(np.unique(groups)) < 2:
+        return None
+    at, names = pd.factorize(pairs["index"])
+    shape = (len(assay.features), len(names))
+    sets = sparse.csc_array((np.ones(len(at)), (pairs["feature"], at)), shape)
+    sizes, hits = sets.sum(axis=0), (data.mutated @ sets).toarray()[large]
+    covered = (
+        sizes - (data.uncovered @ sets.astype(np.float32))[large] if data.uncovered.any() else sizes
+    )
+    tested = (sizes >= MIN_PATHWAY_GENES) & ((hits > 0).sum(axis=0) >= MIN_MUTATED)
+    if not tested.any():
+        return None
+    shares = (hits / np.maximum(covered, 1))[:, tested]
+    plain, adjusted = (kruskal_wallis(groups, shares, rng, within) for within in (None, strata))
+    tests = pd.DataFrame(
+        {
+            "statistic": plain.statistic,
+            "p_value": plain.p_value,
+            "q_value": q_values(plain.p_value),
+            "burden_p_value": adjusted.p_value,
+            "burden_q_value": q_values(adjusted.p_value),
+        },
+        names[tested],
+    )
+    means = pd.DataFrame(shares, columns=names[tested]).groupby(groups).mean()
+    table = means.rename_axis("cluster").melt(
+        None, None, "pathway", "mean_share", ignore_index=False
+    )
+    table = table.reset_index().join(tests, on="pathway")
+    table.insert(0, "genes", table["pathway"].map(pd.Series(sizes.astype(int), names)))
+    table.insert(0, "pathway", table.pop("pathway"))
+    return table.sort_values("p_value", kind="stable")

@@ -1,0 +1,167 @@
+"""What the scores add to the covariates in predicting the survival of held-out patients."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raypipe.config import Settings
+from raypipe.evaluation import Subject
+from raypipe.evaluation.hazards import MIN_EVENTS, Patients, complete_cases, hazards
+from raypipe.evaluation.out_of_fold import FoldScores
+from raypipe.execution.work import Result, Work
+from raypipe.stats.cox import fit_cox, score_test
+from raypipe.stats.scaling import standardise, stratified_folds
+from raypipe.stats.seeds import generator
+from raypipe.stats.survival import FollowUp, pair_counts
+from raypipe.storage.records import Findings
+
+FOLDS = 5
+PENALTIES = np.array([10_000.0, 1000.0, 100.0, 10.0, 1.0])
+COVARIATE_PENALTY = 1.0
+SELECTION_LEVEL = 0.05
+MAX_SELECTED = 30
+
+
+def held_out_risks(
+    factors: np.ndarray,
+    covariates: np.ndarray,
+    follow_up: FollowUp,
+    held_out: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Return the risks of the `held_out` patients with the factors, and from covariates alone.
+
+    The ridge penalty is the one with most concordant pairs in an inner cross-validation, which
+    repeats the scaling and the selection of factors.
+
+    Returns
+    -------
+    Shape ``(2, n_held_out)``.
+    """
+    training = ~held_out
+    known = follow_up[training]
+    concordant = np.zeros(len(PENALTIES))
+    for inner in stratified_folds(known.event, FOLDS, rng):
+        risks = _fold_risks(
+            factors[training], covariates[training], known[~inner], inner, PENALTIES
+        )
+        concordant += pair_counts(risks, known[inner])[0][:, 0]
+    chosen = PENALTIES[concordant.argmax(), None]
+    return np.vstack(
+        [
+            _fold_risks(terms, covariates, known, held_out, chosen)
+            for terms in (factors, factors[:, :0])
+        ]
+    )
+
+
+def _fold_risks(
+    factors: np.ndarray,
+    covariates: np.ndarray,
+    known: FollowUp,
+    held_out: np.ndarray,
+    penalties: np.ndarray,
+) -> np.ndarray:
+    """Return the held-out risks under each penalty. `known` is the other patients' follow-up."""
+    training = ~held_out
+    factors, covariates = standardise(factors, training), standardise(covariates, training)
+    p_values = score_test(factors[training], covariates[training], known, penalty=COVARIATE_PENALTY)
+    best = np.argsort(p_values, kind="stable")[:MAX_SELECTED]
+    terms = np.hstack([covariates, factors[:, best[p_values[best] < SELECTION_LEVEL]]])
+    is_covariate = np.arange(terms.shape[1]) < covariates.shape[1]
+    ridge = np.where(is_covariate, COVARIATE_PENALTY, penalties[:, None])
+    designs = np.broadcast_to(terms[training], (len(penalties), *terms[training].shape))
+    coefficients = fit_cox(designs, known, penalty=ridge).coefficients
+    # A matrix product may round equal rows differently, which would break their ties.
+    return (coefficients[:, None] * terms[held_out]).sum(axis=2)
+
+
+RESAMPLES = 1000
+
+
+class _SurvivalData(NamedTuple):
+    scores: FoldScores
+    patients: Patients
+    folds: np.ndarray
+
+
+def prognosis(
+    subject: Subject, endpoint: str, settings: Settings, work: Work, unseen: Subject | None = None
+) -> Findings:
+    """Return the cross-validated c-index, and the clinically relevant scores.
+
+    The latter come from `unseen`, if `subject`'s own scores were trained on outcomes.
+    """
+    patients = complete_cases(subject, endpoint)
+    events = int(patients.follow_up.event.sum())
+    summary: dict[str, Any] = {
+        "c_index": None,
+        "n_cox": len(patients.positions),
+        "events_cox": events,
+    }
+    if events < MIN_EVENTS:
+        warning = (
+            f"Endpoint {endpoint} has {events} usable event(s) and Cox models need {MIN_EVENTS}, "
+            "so it has no c-index."
+        )
+        return Findings(summary=summary, warnings=[warning])
+    summary |= concordance(subject, endpoint, patients, settings, work)
+    found = Findings(summary=summary, warnings=patients.warnings)
+    if unseen is not None and unseen is not subject:
+        subject, patients = unseen, complete_cases(unseen, endpoint)
+        if patients.follow_up.event.sum() < MIN_EVENTS:
+            return found
+    scores = subject.scores.iloc[patients.positions].reset_index(drop=True)
+    relevant = hazards(scores, patients.covariates, patients.follow_up, endpoint)
+    return Findings.merge([found, relevant])
+
+
+def concordance(
+    subject: Subject, endpoint: str, patients: Patients, settings: Settings, work: Work
+) -> dict[str, Any]:
+    """Return the c-index of the scores with the covariates, of the latter alone, and the gain."""
+    rng = generator(settings.seed, "c-index", endpoint)
+    repeats = settings.evaluation.repeats or settings.preset.c_index_repeats
+    events = patients.follow_up.event
+    folds = np.vstack([stratified_folds(events, FOLDS, rng) for _ in range(repeats)])
+    problem = _SurvivalData(FoldScores.of(subject, settings, patients.positions), patients, folds)
+    refit = not problem.scores.transductive
+    results = work.map(f"c-index of {endpoint}", _risks, problem, range(len(folds)), stacked=refit)
+    indices = _indices([result["risks"] for result in results], folds, patients.follow_up, rng)
+    return {**indices, "transductive": problem.scores.transductive}
+
+
+def _risks(problem: _SurvivalData, fold: int, device: str) -> Result:
+    held_out, patients = problem.folds[fold], problem.patients
+    risks = held_out_risks(
+        problem.scores.without(held_out, device),
+        patients.covariates.to_numpy(float),
+        patients.follow_up,
+        held_out,
+        generator(problem.scores.settings.seed, "c-index", "inner", fold),
+    )
+    return {"risks": risks}
+
+
+def _indices(
+    risks: Sequence[np.ndarray], folds: np.ndarray, follow_up: FollowUp, rng: np.random.Generator
+) -> dict[str, Any]:
+    """Compare pairs within folds only, in the cohort and in resamples of its patients."""
+    n = len(follow_up)
+    weights = np.vstack([np.ones(n), rng.multinomial(n, np.full(n, 1 / n), RESAMPLES)])
+    counts = [
+        pair_counts(risk, follow_up[held_out], weights[:, held_out])
+        for risk, held_out in zip(risks, folds, strict=True)
+    ]
+    concordant, pairs = (np.array(part) for part in zip(*counts, strict=True))
+    if not pairs.any():
+        return {"c_index": None}
+    defined, informative = pairs.any(axis=0), pairs[:, 0] > 0
+    joint, alone = concordant.sum(axis=0)[:, defined] / pairs.sum(axis=0)[defined]
+    indices = {"c_index": joint, "c_index_covariates": alone, "c_index_gain": joint - alone}
+    return {
+        **{name: values[0] for name, values in indices.items()},
+        **{f"{name}_interval": np.quantile(v, [0.025, 0.975]) for name, v in indices.items()},
+        "c_index_fold_sd": np.std(concordant[informative, 0, 0] / pairs[informative, 0]),
+    }

@@ -1,0 +1,223 @@
+"""The evaluate stage: set scores and clusters against labels, survival and clinical variables."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import adjusted_rand_score
+
+from raypipe.clustering import stage as cluster
+from raypipe.clustering.partition import Clustering, carry_numbers
+from raypipe.config import Settings
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.data.pathways import MIN_PATHWAY_FEATURES, MIN_PATHWAYS
+from raypipe.embedding import stage as embed
+from raypipe.embedding.interface import Embedding
+from raypipe.embedding.stage import METHODS, embedding, members
+from raypipe.errors import FitError, InputError
+from raypipe.evaluation import Subject
+from raypipe.evaluation.clinical import clinical, confounders, selection
+from raypipe.evaluation.features import features, prognostic_enrichment
+from raypipe.evaluation.hazards import MIN_EVENTS, complete_cases
+from raypipe.evaluation.labels import agreement, classification
+from raypipe.evaluation.mutations import mutations
+from raypipe.evaluation.out_of_fold import disclosure, out_of_fold
+from raypipe.evaluation.prognosis import concordance, prognosis
+from raypipe.evaluation.survival import (
+    arms,
+    compare_survival,
+    holm_adjusted,
+    survival_by_cluster,
+    treatment_effects,
+)
+from raypipe.execution.steps import Stage
+from raypipe.execution.work import Work
+from raypipe.storage.records import Findings
+
+TABLES = (
+    {"label_agreement", "label_auc", "label_counts", "label_roc"}
+    | {"survival_by_cluster", "survival_curves", "survival_pairs", "numbers_at_risk"}
+    | {"hazard_ratios", "proportional_hazards", "cox_scores", "cox_joint", "treatment_effects"}
+    | {"clinical_tests", "clinical_left_out", "patient_characteristics"}
+    | {"confounders", "complete_cases"}
+    | {"markers", "marker_heatmap", "score_features", "enrichment", "prognostic_enrichment"}
+    | {"mutation_burden", "mutation_load", "mutation_enrichment", "pathway_burden"}
+    | {"oncoprint", "oncoprint_cells"}
+    | {"each_assay", "each_assay_survival", "each_assay_labels", "each_assay_clusters"}
+)
+JOINT = "joint"
+_UNKNOWN = (None, None)
+
+
+def each_assay(subject: Subject, joint: Findings, settings: Settings, work: Work) -> Findings:
+    """Embed and cluster every assay by itself, blind to outcomes and at the run's k."""
+    names = list(subject.cohort.assays)
+    if len(names) < 2:
+        return Findings()
+    whole = {"method": "+".join(settings.methods), "n": len(subject.clusters), "ari": 1.0}
+    parts = [_tables(whole | joint.summary).with_column("assay", JOINT)]
+    for name in names:
+        try:
+            found = _analyse(subject, name, settings, work.under(f"{name} alone"))
+        except (FitError, InputError) as error:
+            found = Findings(warnings=[f"The assay {name} could not be analysed alone. {error}"])
+        parts.append(found.with_column("assay", name))
+    return Findings.merge(parts)
+
+
+def _tables(found: dict[str, Any]) -> Findings:
+    tables = {"each_assay": pd.DataFrame([{key: found[key] for key in ("method", "n", "ari")}])}
+    survival = [
+        (name, one["n"], one["p_value"], one.get("c_index"), *one.get("c_index_interval", _UNKNOWN))
+        for name, one in found["endpoints"].items()
+    ]
+    labels = [(name, one["ari"], one["ami"]) for name, one in found["labels"].items()]
+    for title, rows, keys, figures in (
+        ("survival", survival, ["endpoint", "n"], ["p_value", "c_index", "lower", "upper"]),
+        ("labels", labels, ["label"], ["ari", "ami"]),
+    ):
+        if rows:
+            table = pd.DataFrame(rows, columns=keys + figures)
+            tables[f"each_assay_{title}"] = table.astype(dict.fromkeys(figures, float))
+    return Findings(tables)
+
+
+def _analyse(whole: Subject, name: str, settings: Settings, work: Work) -> Findings:
+    rows = np.flatnonzero(whole.cohort.assays[name].measured)
+    cohort = _only(whole.cohort, name, rows)
+    settings = _alone(settings, cohort, len(np.unique(whole.clusters)))
+    cluster.candidate_ks(len(rows), settings, source=name)
+    if not cohort.assays[name].discovery.any():
+        raise InputError("None of its features informs the subtypes.")
+    embedding(settings.methods).check(cohort, None, settings)
+    fitted = embed.embed(cohort, settings, work)
+    labels = cluster.run(cluster.Inputs(fitted, cohort), settings, work).labels
+    labels = carry_numbers(cohort.samples, labels, pd.Series(whole.clusters, whole.cohort.samples))
+    outcomes, scores = whole.outcomes.subset(rows), fitted.scores.iloc[:, 1:]
+    subject = Subject(cohort, outcomes, scores, labels, {len(set(labels)): labels}, fitted)
+    endpoints = {}
+    for endpoint in outcomes.endpoints:
+        endpoints[endpoint] = survival_by_cluster(subject, endpoint, settings).summary
+        patients = complete_cases(subject, endpoint)
+        if patients.follow_up.event.sum() >= MIN_EVENTS:
+            endpoints[endpoint] |= concordance(subject, endpoint, patients, settings, work)
+    summary = {
+        "method": "+".join(settings.methods),
+        "n": len(rows),
+        "ari": adjusted_rand_score(whole.clusters[rows], labels),
+        "endpoints": endpoints,
+        "labels": {label: agreement(subject, label).summary for label in outcomes.labels},
+    }
+    clusters = pd.DataFrame({"sample": cohort.samples, "cluster": labels})
+    return Findings(_tables(summary).tables | {"each_assay_clusters": clusters})
+
+
+def _only(cohort: Cohort, name: str, rows: np.ndarray) -> Cohort:
+    pathways = {
+        pathway: {name: members[name]}
+        for pathway, members in cohort.pathways.items()
+        if len(members.get(name, ())) >= MIN_PATHWAY_FEATURES
+    }
+    pathways = pathways if len(pathways) >= MIN_PATHWAYS else {}
+    return replace(cohort, assays={name: cohort.assays[name]}, pathways=pathways).subset(rows)
+
+
+def _alone(settings: Settings, cohort: Cohort, k: int) -> Settings:
+    """Return the settings without what needs outcomes, other assays or absent pathways."""
+    ((name, assay),) = cohort.assays.items()
+    methods = [m for m in settings.methods if cohort.pathways or not METHODS[m].NEEDS_PATHWAYS]
+    limits, smoothing = settings.maui.max_features, settings.maui.smoothing
+    maui = {
+        "search": "likelihood",
+        "smoothing": smoothing if assay.kind == "mutations" and smoothing != "c_index" else 0.0,
+        "max_features": limits.get(name) if isinstance(limits, dict) else limits,
+    }
+    changes = {"method": methods or "maui", "k": k, "permutations": 0, "supervise": None}
+    return settings.model_copy(update=changes | {"maui": settings.maui.model_copy(update=maui)})
+
+
+def check(outcomes: Outcomes, settings: Settings) -> None:
+    """Raise `InputError` if the evaluation asks for what the clinical table cannot give."""
+    if settings.evaluation.treatment is not None:
+        arms(outcomes, settings.evaluation.treatment)
+
+
+class Inputs(NamedTuple):
+    """The artifacts of a fit, and the outcomes that it did not see."""
+
+    cohort: Cohort
+    embedding: Embedding
+    clustering: Clustering
+    outcomes: Outcomes
+
+
+def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
+    """Return the tables, summary and warnings of a run's evaluation."""
+    clustering = inputs.clustering
+    subject = Subject(
+        inputs.cohort,
+        inputs.outcomes,
+        inputs.embedding.scores.iloc[:, 1:],
+        clustering.labels,
+        dict(zip(clustering.ks, clustering.partitions, strict=True)),
+        inputs.embedding,
+    )
+    unseen = out_of_fold(subject, settings, work)
+    fitted = members(settings.methods, inputs.embedding.model)
+    candidates = max(member.model.get("candidates", 1) for member in fitted)
+    parts = [Findings(summary={"endpoints": {}, "labels": {}}), _guidance(settings, candidates)]
+    parts.append(disclosure(subject, settings))
+    marked = Findings(summary={"out_of_fold": unseen is not subject})
+    for label in subject.outcomes.labels:
+        found = [agreement(unseen, label), classification(subject, label, settings, work), marked]
+        parts.append(Findings.merge(found).about("label", label))
+    for endpoint in subject.outcomes.endpoints:
+        found = [
+            compare_survival(unseen, endpoint, settings, candidates=candidates),
+            prognosis(subject, endpoint, settings, work, unseen),
+            marked,
+        ]
+        if (column := settings.evaluation.treatment) is not None:
+            given = arms(subject.outcomes, column)
+            found.append(treatment_effects(unseen, endpoint, given, settings))
+        parts.append(Findings.merge(found).about("endpoint", endpoint))
+    seed, structured = settings.seed, clustering.findings.summary.get("verdict") != "none"
+    parts += [
+        confounders(subject, seed, settings.supervise),
+        selection(subject, seed),
+        clinical(subject, unseen, seed),
+    ]
+    for name, assay in subject.cohort.assays.items():
+        parts.append(features(subject, name))
+        if assay.kind == "mutations":
+            parts.append(mutations(subject, name, seed, structured=structured))
+    findings = Findings.merge(parts)
+    parts = [findings, holm_adjusted(findings), prognostic_enrichment(subject.cohort, findings)]
+    if settings.evaluation.each_assay:
+        parts.append(each_assay(subject, findings, settings, work))
+    return Findings.merge(parts)
+
+
+def _guidance(settings: Settings, candidates: int) -> Findings:
+    summary = {"guided_by_outcomes": settings.guided_by_outcomes}
+    if not settings.guided_by_outcomes:
+        return Findings(summary=summary)
+    flattered = "agreement with labels and the hazard ratios"
+    if not settings.evaluation.refit:
+        flattered = f"the c-index, the AUC, {flattered}"
+    warning = (
+        f"Outcomes chose this embedding among {candidates} candidates, so {flattered} are "
+        f"optimistic. The log-rank p-values are multiplied by {candidates} to allow for the choice."
+    )
+    return Findings(summary=summary, warnings=[warning])
+
+
+STAGE = Stage(
+    "evaluate",
+    "evaluation",
+    run,
+    Inputs,
+    settings={"evaluation", *cluster.STAGE.settings},
+    tables=TABLES,
+)

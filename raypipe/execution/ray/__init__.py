@@ -1,0 +1,1 @@
+"""The only importer of Ray: start-up, actors, tasks and Tune."""

@@ -1,0 +1,1 @@
+"""What makes each score, each subtype and each patient's place in it."""

@@ -1,0 +1,110 @@
+"""What ingestion found and did, for the user to read."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import pandas as pd
+
+from raypipe.io import files
+from raypipe.notes import Keep, Note, as_json, listing
+from raypipe.storage.records import Findings, Parts, Record, Stored
+
+SECTIONS = ("Samples", "Assays", "Dropped", "Pathways", "Clinical data", "Checks")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file that was read. Published reference data has a licence."""
+
+    name: str
+    sha256: str
+    licence: str | None = None
+
+
+@dataclass
+class Audit(Record):
+    """Findings about a cohort. Ingestion fills it in as it goes.
+
+    Attributes
+    ----------
+    warnings
+        What may make the result wrong.
+    notes
+        By section, one of `SECTIONS`.
+    dropped
+        Every sample that was left out, as ``sample``, ``assay`` (None for all) and ``reason``.
+    sample_assays
+        Which assays each sample of the cohort has.
+    """
+
+    warnings: list[Note] = field(default_factory=list)
+    inputs: list[InputFile] = field(default_factory=list)
+    notes: dict[str, list[Note]] = field(default_factory=dict)
+    dropped: list[dict[str, str | None]] = field(default_factory=list)
+    sample_assays: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def note(self, section: str, finding: Note) -> None:
+        """Add a finding that needs no action."""
+        self.notes.setdefault(section, []).append(finding)
+
+    def drop(self, samples: Iterable[str], reason: str, *, assay: str | None = None) -> None:
+        """Record samples that are left out of one assay, or of the cohort."""
+        if names := sorted(samples):
+            self.dropped += [{"sample": name, "assay": assay, "reason": reason} for name in names]
+            where = f"{assay}: " if assay else ""
+            self.note("Dropped", f"{where}{len(names):,} sample(s), {reason}: {listing(names)}.")
+
+    def record(self, source: files.Source, *, name: str = "", licence: str | None = None) -> None:
+        """Record a file that was read, with its hash."""
+        name = name or files.describe(source)
+        if not isinstance(source, str) or all(known.name != name for known in self.inputs):
+            self.inputs.append(InputFile(name, files.sha256(source), licence))
+
+    def lines(self) -> list[str]:
+        """Return the audit as plain text, free of control characters."""
+        references = [f"{file.name} ({file.licence})" for file in self.inputs if file.licence]
+        sections: dict[str, Sequence[object]] = {
+            section: self.notes.get(section, []) for section in SECTIONS
+        }
+        sections |= {"Reference data": references, "Warnings": self.warnings}
+        lines = []
+        for title, sentences in sections.items():
+            if sentences:
+                lines += [title, *(f"  {sentence}" for sentence in sentences)]
+        return [re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], x) for x in lines]
+
+    def withheld(self, keep: Keep) -> Self:
+        """Return the audit without its private text, but for what `keep` allows."""
+        return replace(
+            self,
+            warnings=[warning.withheld(keep) for warning in self.warnings],
+            notes={title: [n.withheld(keep) for n in notes] for title, notes in self.notes.items()},
+            dropped=[
+                row if keep("samples", row["sample"] or "") else {**row, "sample": None}
+                for row in self.dropped
+            ],
+        )
+
+    def to_parts(self) -> Parts:
+        """Return the audit as tables and JSON values."""
+        dropped = pd.DataFrame(self.dropped, columns=["sample", "assay", "reason"], dtype="string")
+        tables = {"sample_assays": self.sample_assays, "dropped": dropped}
+        return Findings(tables, warnings=self.warnings).to_parts() | {
+            "inputs": [asdict(file) for file in self.inputs],
+            "notes": as_json(self.notes),
+            "dropped": self.dropped,
+        }
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
+        findings = Findings.from_parts(parts)
+        return cls(
+            findings.warnings,
+            [InputFile(**file) for file in parts["inputs"]],
+            {title: list(map(Note.from_json, notes)) for title, notes in parts["notes"].items()},
+            list(parts["dropped"]),
+            findings.tables["sample_assays"],
+        )

@@ -1,0 +1,375 @@
+"""Tables of numbers with named rows and columns, from text, data frames, AnnData and MuData."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from os import PathLike, fspath
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raypipe.errors import InputError
+from raypipe.io import files
+from raypipe.io.delimited import Block, Table, is_text_row, label_key
+from raypipe.io.files import Source
+from raypipe.io.numbers import NotANumber, NumberReader, blank_out, is_missing, is_number
+from raypipe.io.tables import Sheet, as_text, load_frame, open_table
+
+# Headers of columns that name or describe a row, best name first, as `label_key` spells them.
+FEATURE_HEADERS = (
+    "probe", "probeid", "probesetid", "idref", "ilmnid", "cpg", "compositeelementref", "mirna",
+    "mirnaid", "hugosymbol", "genesymbol", "symbol", "genename", "gene", "genes", "ensemblid",
+    "ensemblgeneid", "ensembl", "geneid", "entrezgeneid", "entrezid", "entrez", "locusid",
+    "feature", "featureid", "protein", "metabolite",
+)  # fmt: skip
+SAMPLE_HEADERS = (
+    "sample", "sampleid", "samples", "samplename", "patient", "patientid", "subject", "subjectid",
+    "caseid", "barcode", "tumorsamplebarcode",
+)  # fmt: skip
+_NEUTRAL_HEADERS = ("entitystableid", "id", "name", "", "unnamed0")
+_DESCRIPTIONS = (
+    "description", "cytoband", "chr", "chrom", "chromosome", "start", "end", "strand", "length",
+    "genetype", "biotype", "genomiccoordinate", "transcriptid", "transcriptids",
+)  # fmt: skip
+_NAMING = FEATURE_HEADERS + SAMPLE_HEADERS + _NEUTRAL_HEADERS
+_SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "ensembl", "geneid")
+_TOTALS = r"(?i)(grand )?totals?:?|sum:?"
+_PROBE_ROWS = 50
+MAX_VALUE = 1e15
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Numbers with the labels that the input gives them.
+
+    Attributes
+    ----------
+    values
+        Shape ``(len(rows), len(columns))``, NaN where missing.
+    corner
+        The header of the row names.
+    second_names
+        Another identifier of each row, such as its Entrez ID, where the table has one.
+    features_in_rows
+        The orientation, where the format fixes it.
+    """
+
+    name: str
+    rows: pd.Index
+    columns: pd.Index
+    values: np.ndarray
+    corner: str = ""
+    second_names: pd.Index | None = None
+    features_in_rows: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def transposed(self) -> Self:
+        """Swap rows and columns, without a copy."""
+        return replace(
+            self, rows=self.columns, columns=self.rows, values=self.values.T, second_names=None
+        )
+
+
+def read_sample_table(source: Source | PathLike[str]) -> pd.DataFrame:
+    """Return a table with samples in rows as float64, sorted by sample and by column."""
+    source = source if isinstance(source, pd.DataFrame) else fspath(source)
+    matrix = read_matrix(source, dtype=np.float64)
+    require_unique(matrix.rows, "sample", matrix.name)
+    require_unique(matrix.columns, "column", matrix.name)
+    frame = pd.DataFrame(matrix.values, matrix.rows.rename("sample"), matrix.columns)
+    return frame.sort_index().sort_index(axis=1)
+
+
+def require_unique(labels: pd.Index, what: str, name: str) -> None:
+    """Raise `InputError` if a label is blank or occurs twice."""
+    if (labels == "").any():
+        raise InputError(f"{name}: a {what} with values has no name. Name it or remove it.")
+    repeated = labels[labels.duplicated()].unique()
+    if len(repeated):
+        raise InputError(
+            f"{name}: {len(repeated)} {what} name(s) occur more than once, starting with "
+            f"{repeated[0]!r}. Keep one of each, or give each its own name."
+        )
+
+
+def read_matrix(source: Source, *, dtype: type = np.float32) -> Matrix:
+    """Read a table of numbers in any format."""
+    if (frame := load_frame(source)) is not None:
+        return from_frame(frame, files.describe(source), dtype=dtype)
+    with open_table(source, sheet=Sheet(must_be_alone=True)) as table:
+        return from_table(table, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """Positions of the columns that hold names and values."""
+
+    names: list[int]
+    values: list[int]
+    warnings: list[str]
+
+
+def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name: str) -> _Roles:
+    """Tell names from values, given which columns hold only words and which hold nothing."""
+    keys = pd.Index(columns).str.replace(r"[\W_]+", "", regex=True).str.lower()
+    unnamed = np.array(columns) == ""
+    first, last = np.flatnonzero(~(unnamed & blank))[[0, -1]].tolist()
+    outer = np.isin(np.arange(len(keys)), [first, last])
+    describes = keys.isin(_DESCRIPTIONS)
+    # Numbers under `length` or `entrez` are no measurements if the rows are known to be features.
+    of_features = (keys.isin(FEATURE_HEADERS) & (text | outer) | describes & text).any()
+    of_features &= not (keys.isin(SAMPLE_HEADERS) & (text | outer)).any()
+    naming = keys.isin(_NAMING) & (text | outer | of_features) & ((keys != "") | text)
+    naming[first] |= unnamed[first]
+
+    ranked = np.flatnonzero(naming & ~blank).tolist()
+    ranked.sort(key=lambda i: (not text[i], i != first and not text[i], _NAMING.index(keys[i])))
+    if text[first] and not (naming[first] or describes[first]):
+        label = first
+    elif ranked and (
+        text[ranked[0]] or of_features or ranked[0] == first or keys[ranked[0]] in SAMPLE_HEADERS
+    ):
+        label = ranked[0]
+    else:
+        label = last if text[last] and not describes[last] else first
+    names = [label, *[i for i in ranked if i != label and keys[i] in _SECOND_NAMES][:1]]
+
+    known = (naming | describes) & (text | of_features)
+    known[label], known[first] = True, known[first] | naming[first] | (label == first)
+    ignored = [columns[i] for i in np.flatnonzero(text & ~known)]
+    values = np.flatnonzero(~known & ~text).tolist()
+    if len(ignored) >= len(values):
+        found = f"column {ignored[0]!r} holds text" if ignored else "there is only one column"
+        raise InputError(
+            f"{name}: this is not a matrix of numbers, as {found}. Give a table with names in its "
+            "first row and column and numbers elsewhere, separated by tabs, commas or semicolons."
+        )
+    warnings = [f"{name}: column {c!r} holds text, not numbers, and was left out." for c in ignored]
+    return _Roles(names, values, warnings)
+
+
+def _kinds_of(block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """Tell from their first cells which columns hold only words, and which hold nothing."""
+    cells = block.cells[: block.width * (_PROBE_ROWS if block.width < 5_000 else 5)]
+    present = (~is_missing(cells)).reshape(-1, block.width).sum(axis=0)
+    numbers = is_number(cells).reshape(-1, block.width).sum(axis=0)
+    return (present > 0) & (numbers == 0), present == 0
+
+
+def _labels(cells: pa.Array) -> np.ndarray:
+    return pc.utf8_trim_whitespace(cells).to_numpy(zero_copy_only=False)
+
+
+def _data_blocks(table: Table, skip: int) -> Iterator[Block]:
+    """Yield the blocks without the `skip` first rows, and without a second header of units."""
+    blocks = table.blocks(False)
+    first = next(blocks, None)
+    if first is None or len(first) <= skip:
+        raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
+    first = first.without(skip)
+    top = first.cells[1 : min(first.width, 200)].to_pylist()
+    if len(first) > 1 and len(top) > 2 and is_text_row(top) and 2 * len(set(top)) <= len(top):
+        first = first.without(1)
+    return chain([first], blocks)
+
+
+def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
+    """Read the numbers of an open table, a block at a time."""
+    gct = _gct_shape(table)
+    blocks = _data_blocks(table, skip=gct[3] if gct else 0)
+    first = next(blocks)
+    if gct:
+        roles = _Roles([0], list(range(1 + gct[2], 1 + gct[2] + gct[1])), [])
+    else:
+        roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
+    numeric = np.isin(np.arange(first.width), roles.values)
+    reader, buffer, names = NumberReader(), bytearray(), []
+    n_rows = 0
+    for block in chain([first], blocks):
+        n_rows += len(block)
+        files.require_size(table.name, n_rows, len(roles.values), max_rows=files.MAX_FEATURES)
+        names.append([block.column(i) for i in roles.names])
+        cells = blank_out(block.cells, np.tile(~numeric, len(block)))
+        values = _read_cells(reader, cells, names[-1][0], table.columns, table.name)
+        with np.errstate(over="ignore"):
+            buffer += values.astype(dtype).compress(numeric, axis=1).data  # Grows in place.
+    labels = [pd.Index(_labels(pa.concat_arrays(pieces))) for pieces in zip(*names, strict=True)]
+    values = np.frombuffer(buffer, dtype).reshape(n_rows, -1)
+    matrix = _assemble(table.name, table.columns, roles, labels, values)
+    if gct and len(matrix.rows) < gct[0]:
+        raise InputError(
+            f"{table.name}: the second line promises {gct[0]} rows, but there are "
+            f"{len(matrix.rows)}. Download the file again, or correct that line."
+        )
+    return replace(matrix, features_in_rows=True) if gct else matrix
+
+
+def _read_cells(
+    reader: NumberReader, cells: pa.Array, rows: pa.Array, columns: list[str], name: str
+) -> np.ndarray:
+    """Return rows of text, laid end to end, as numbers of shape ``(n_rows, n_columns)``."""
+    try:
+        return reader.read(cells).reshape(len(rows), -1)
+    except NotANumber as error:
+        row, column = divmod(error.position, len(columns))
+        raise InputError(
+            f"{name}: in row {rows[row].as_py()!r}, column {columns[column]!r}, {error.problem}"
+        ) from None
+
+
+def _gct_shape(table: Table) -> tuple[int, int, int, int] | None:
+    """Return a GCT file's numbers of rows, samples, describing columns and describing rows."""
+    top = [" ".join(row).split() for row in table.preamble[:2]]
+    if len(top) < 2 or top[0] not in (["#1.2"], ["#1.3"]):
+        return None
+    sizes = [int(cell) for cell in top[1] if cell.isdecimal()]
+    rows, samples, extra_columns, extra_rows = [*sizes, 1, 0, 0, 0][:4]
+    if 1 + extra_columns + samples != len(np.trim_zeros(np.array(table.columns) != "", "b")):
+        raise InputError(
+            f"{table.name}: the second line promises {samples} samples, which the header does not "
+            "have. Correct that line."
+        )
+    return rows, samples, extra_columns, extra_rows
+
+
+def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> Matrix:
+    """Take the numbers of a typed table whose rows are named by a column, or else numbered."""
+    if frame.empty:
+        raise InputError(f"{name}: the table is empty.")
+    files.require_size(name, *frame.shape)
+    typed = np.array([kind.kind in "biuf" for kind in frame.dtypes])
+    words = {i: as_text(frame.iloc[:, i]) for i in np.flatnonzero(~typed).tolist()}
+    text, blank = np.zeros((2, len(typed)), bool)
+    if words:
+        text[~typed], blank[~typed] = _kinds_of(
+            Block.from_columns([w[:_PROBE_ROWS] for w in words.values()])
+        )
+    headers = list(frame.columns)
+    like_the_rest = frame.dtypes.iloc[0].kind == "f" or frame.dtypes.nunique() == 1
+    if typed.all() and like_the_rest and label_key(headers[0]) not in _NAMING:
+        return from_frame(frame.reset_index(names="", allow_duplicates=True), name, dtype=dtype)
+    roles = _assign_roles(headers, text, blank, name)
+    labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names]
+    positions, columns = np.array(roles.values), frame.columns[roles.values]
+    values: np.ndarray = np.empty((len(frame), len(columns)), dtype)
+    numeric = typed[positions]
+    with np.errstate(over="ignore"):
+        values[:, numeric] = frame.iloc[:, positions[numeric]].to_numpy(dtype, na_value=np.nan)
+        if not numeric.all():
+            cells = Block.from_columns([words[i] for i in positions[~numeric]]).cells
+            rows, untyped = pa.array(labels[0]), list(columns[~numeric])
+            values[:, ~numeric] = _read_cells(NumberReader(), cells, rows, untyped, name)
+    return _assemble(name, headers, roles, labels, values)
+
+
+def _assemble(
+    name: str, headers: list[str], roles: _Roles, labels: list[pd.Index], values: np.ndarray
+) -> Matrix:
+    columns = pd.Index(headers)[roles.values]
+    second = labels[1] if len(labels) > 1 else None
+    corner = headers[roles.names[0]]
+    top = labels[0][:_PROBE_ROWS]
+    # A column of numbers whose header looks like the others' holds values, not names.
+    alike = (
+        re.sub(r"\d+|(?<=TCGA).*", "", corner) == re.sub(r"\d+|(?<=TCGA).*", "", columns[0]) != ""
+    )
+    if (
+        top.str.fullmatch(r"-?\d+[.,]\d+" + (r"|\d+" if alike else "")).mean() > 0.5
+        and label_key(corner) not in _NAMING
+    ):
+        raise InputError(f"{name}: the rows have no names. Put the names in the first column.")
+    return tidy(Matrix(name, labels[0], columns, values, corner, second, warnings=roles.warnings))
+
+
+def tidy(matrix: Matrix) -> Matrix:
+    """Drop the empty rows and columns and the totals that spreadsheets add; refuse infinities."""
+    kept = []
+    for labels, values in ((matrix.rows, matrix.values), (matrix.columns, matrix.values.T)):
+        keep = np.asarray(labels != "")
+        keep[~keep] = ~np.isnan(values[~keep]).all(axis=1)
+        for last in np.flatnonzero(keep)[-1:]:
+            if re.fullmatch(_TOTALS, labels[last]):
+                keep[last] = False
+                matrix.notes.append(f"the totals, {labels[last]!r}, were left out.")
+        kept.append(keep)
+    rows, columns = kept
+    if not (rows.all() and columns.all()):
+        matrix = replace(
+            matrix,
+            rows=matrix.rows[rows],
+            columns=matrix.columns[columns],
+            values=matrix.values[np.ix_(rows, columns)],
+            second_names=None if matrix.second_names is None else matrix.second_names[rows],
+        )
+    extremes = [f.reduce(matrix.values, axis=None, initial=np.nan) for f in (np.fmin, np.fmax)]
+    if np.isnan(extremes).any():
+        raise InputError(f"{matrix.name}: the table holds no numbers. Export it again.")
+    if np.abs(extremes).max() > MAX_VALUE:
+        row, column = np.argwhere(abs(matrix.values) > MAX_VALUE)[0]
+        raise InputError(
+            f"{matrix.name}: the value in row {matrix.rows[row]!r}, column "
+            f"{matrix.columns[column]!r} is infinite or above {MAX_VALUE:g}. Leave the cell empty, "
+            "or give the values as they were before a logarithm."
+        )
+    return matrix
+
+
+EXTENSIONS = (".h5ad", ".h5mu")
+
+
+@contextmanager
+def _open(uri: str) -> Iterator[tuple[Any, Any]]:
+    """Yield the HDF5 file and the function that reads one of its elements."""
+    try:
+        import h5py
+        from anndata.io import read_elem
+    except ImportError:
+        raise InputError(
+            f"{files.redact(uri)}: this format needs the extra `anndata`. In raypipe's folder, "
+            "run: pip install '.[anndata]'"
+        ) from None
+    with (
+        files.open_bytes(uri) as stream,
+        h5py.File(stream, "r") as file,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield file, read_elem
+
+
+def _member(group: Any, key: str, setting: str, name: str) -> Any:
+    choices = list(group or [])
+    if key not in choices:
+        raise InputError(
+            f"{name}: there is no {setting} {key!r}. Set `{setting}` to one of {choices}."
+        )
+    return group[key]
+
+
+def read_annotated(uri: str, *, modality: str, layer: str | None) -> Matrix:
+    """Return one matrix of the file. By the format's convention, its rows are samples."""
+    name = files.redact(uri)
+    with _open(uri) as (file, read):
+        group = _member(file["mod"], modality, "modality", name) if "mod" in file else file
+        stored = _member(group.get("layers"), layer, "layer", name) if layer else group["X"]
+        files.require_size(name, *stored.attrs.get("shape", getattr(stored, "shape", (0, 0))))
+        if hasattr(stored, "nbytes"):
+            files.require_expansion(name, stored.id.get_storage_size(), stored.nbytes)
+        values = read(stored).astype(np.float32)
+        values = values.toarray() if hasattr(values, "toarray") else values
+        samples, features = (read(group[axis]).index.astype(str) for axis in ("obs", "var"))
+    return tidy(Matrix(name, samples, features, values, features_in_rows=False))
+
+
+def read_observations(uri: str) -> pd.DataFrame:
+    """Return the file's table of samples."""
+    with _open(uri) as (file, read):
+        frame = read(file["obs"])
+    frame.attrs["name"] = files.redact(uri)
+    return frame

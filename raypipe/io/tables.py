@@ -1,0 +1,229 @@
+"""Any table as blocks of text cells: delimited files, workbooks, Parquet and data frames."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from raypipe.errors import InputError
+from raypipe.io import files
+from raypipe.io.delimited import (
+    HEAD_ROWS,
+    Block,
+    Table,
+    as_block,
+    filled,
+    find_header,
+    label_key,
+    open_delimited,
+)
+from raypipe.io.files import Source
+from raypipe.io.numbers import NotANumber, NumberReader
+
+MAX_WORKBOOK = 2**30
+_SHEET_ROWS = 2**20
+_BLOCK_ROWS = 2_000
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Which sheet to read: the one called `title`, else one called `hint`, else the first table.
+
+    With `must_be_alone`, a second table makes that last choice ambiguous.
+    """
+
+    title: str | None = None
+    hint: str = ""
+    must_be_alone: bool = False
+
+
+def open_workbook(packed: IO[bytes], name: str, sheet: Sheet) -> Table:
+    """Read the header of one sheet, and leave the rest to the table's blocks."""
+    import openpyxl
+
+    members = zipfile.ZipFile(packed).infolist()
+    size = sum(member.file_size for member in members)
+    files.require_expansion(name, sum(member.compress_size for member in members), size)
+    if size > MAX_WORKBOOK:
+        raise InputError(f"{name}: the workbook is past the limit of 1 GiB unpacked. Save as .csv.")
+    with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
+        book = openpyxl.load_workbook(packed, read_only=True, data_only=True)
+    chosen = book[_choose(book, name, sheet)]
+    head = list(islice(_rows(chosen), HEAD_ROWS))
+    widest = max(map(len, head), default=0)
+    head = [row + [""] * (widest - len(row)) for row in head]
+    header = find_header(head, name)
+
+    def blocks(_: bool) -> Iterator[Block]:
+        rows = islice(_rows(chosen), header.first_row, None)
+        for first in rows:
+            block = chain([first], islice(rows, _BLOCK_ROWS))
+            if found := as_block(filter(any, block), len(header.names), name, pad=True):
+                yield found
+
+    return Table(name, header.names, head[: header.first_row - 1], blocks)
+
+
+def _choose(book: Any, name: str, sheet: Sheet) -> str:
+    for title in book.sheetnames:
+        if label_key(title) == label_key(sheet.title or sheet.hint):
+            return title
+    if sheet.title is not None:
+        raise InputError(
+            f"{name}: no sheet is named {sheet.title!r}. Choose from {book.sheetnames}."
+        )
+    visible = [one for one in book.worksheets if one.sheet_state == "visible"]
+    if len(visible) == 1:
+        return visible[0].title
+    cells = {one.title: sum(map(filled, islice(_rows(one), HEAD_ROWS))) for one in visible}
+    notes = min(max(cells.values()) / 10, 200)
+    tables = [title for title, count in cells.items() if count >= notes]
+    if sheet.must_be_alone and len(tables) > 1:
+        raise InputError(
+            f"{name}: the sheets {tables} all hold tables. Name one in the assay's `sheet`, or "
+            "save it as a file of its own."
+        )
+    return tables[0]
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs record a wrong size.
+    for row in islice(sheet.iter_rows(values_only=True), _SHEET_ROWS):
+        yield ["" if cell is None else _cell_text(cell) for cell in row]
+
+
+def _cell_text(cell: object) -> str:
+    # A fourth decimal keeps a typed 1.234 from being taken for grouped thousands.
+    if isinstance(cell, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(cell)):
+        return f"{cell}0"
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+WORKBOOKS = (".xlsx", ".xlsm")
+PARQUET = (".parquet", ".pq")
+MAX_TEXT_CELLS = 100_000_000
+
+
+def find_column(columns: Iterable[str], candidates: Iterable[str]) -> str | None:
+    """Return the column that goes by the earliest of the `candidates`."""
+    by_key = {label_key(column): column for column in reversed(list(columns))}
+    return next((by_key[key] for key in map(label_key, candidates) if key in by_key), None)
+
+
+def load_frame(source: Source) -> pd.DataFrame | None:
+    """Return a typed table with its row names as a column, or None if `source` is text."""
+    if isinstance(source, pd.DataFrame):
+        frame = source
+    elif files.extension(source) in PARQUET:
+        with files.open_bytes(source) as stream:
+            file = pyarrow.parquet.ParquetFile(stream)
+            rows, width = file.metadata.num_rows, file.metadata.num_columns
+            files.require_size(files.describe(source), rows, width)
+            files.require_expansion(files.describe(source), stream.seek(0, 2), rows * width)
+            frame = file.read().to_pandas()
+    else:
+        return None
+    if isinstance(frame.columns, pd.MultiIndex):
+        raise InputError(f"{files.describe(source)}: the columns have several levels. Keep one.")
+    frame = frame.copy(deep=False)
+    frame.columns = pd.Index([str(column).strip() for column in frame.columns], dtype=object)
+    if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None:
+        return frame
+    index = frame.index
+    frame.index = pd.RangeIndex(len(frame))
+    for level, name in enumerate(index.names):
+        frame.insert(level, str(name or ""), index.get_level_values(level), allow_duplicates=True)
+    return frame
+
+
+def as_text(column: pd.Series) -> pa.Array:
+    """Return a typed column as text, with whole numbers free of a decimal point."""
+    text = column.astype(str)
+    if column.dtype.kind == "f":
+        text = text.str.removesuffix(".0")
+    return pa.array(text.where(column.notna(), ""), pa.string())
+
+
+def frame_table(frame: pd.DataFrame, name: str) -> Table:
+    """Present a typed table as text."""
+
+    def blocks(_: bool) -> Iterator[Block]:
+        if not frame.empty:
+            yield Block.from_columns([as_text(column) for _, column in frame.items()])
+
+    return Table(name, list(frame.columns), [], blocks)
+
+
+@contextmanager
+def open_table(source: Source, *, sheet: Sheet | None = None) -> Iterator[Table]:
+    """Open a table of any format."""
+    name = files.describe(source)
+    if (frame := load_frame(source)) is not None:
+        yield frame_table(frame, name)
+        return
+    assert isinstance(source, str)
+    if files.extension(source) in (".xls", ".ods", ".rds", ".rda", ".rdata"):
+        raise InputError(f"{name}: this format is not read. Save the table as .xlsx, .csv or .tsv.")
+    if files.extension(source) in WORKBOOKS:
+        with files.open_bytes(source) as packed:
+            yield open_workbook(packed, name, sheet or Sheet())
+    else:
+        with files.open_text(source) as stream:
+            yield open_delimited(stream, name)
+
+
+def read_table(source: Source, *, sheet: Sheet | None = None) -> pd.DataFrame:
+    """Return a whole table as trimmed text, without its empty rows."""
+    with open_table(source, sheet=sheet) as table:
+        return collect(table, dict(enumerate(table.columns)))
+
+
+def read_columns(
+    table: Table, wanted: Mapping[str, Sequence[str]], *, required: Sequence[str]
+) -> pd.DataFrame:
+    """Return the `wanted` columns that the table has, each known by any of several names."""
+    found = {key: find_column(table.columns, names) for key, names in wanted.items()}
+    for key in required:
+        if found[key] is None:
+            raise InputError(
+                f"{table.name}: no column is named {wanted[key][0]!r}; the header has "
+                f"{', '.join(map(repr, table.columns[:8]))}. Rename the column."
+            )
+    return collect(table, {table.columns.index(c): k for k, c in found.items() if c is not None})
+
+
+def collect(table: Table, names: Mapping[int, str]) -> pd.DataFrame:
+    """Read the columns at the given positions, under the given names."""
+    pieces, n_rows = [], 0
+    for block in table.blocks(True):
+        n_rows += len(block)
+        files.require_size(table.name, n_rows, len(names))
+        if n_rows * len(names) > MAX_TEXT_CELLS:
+            raise InputError(
+                f"{table.name}: the table is past the limit of {MAX_TEXT_CELLS:,} cells of text. "
+                "Keep only the rows and columns that you need."
+            )
+        columns = [block.column(i) for i in names]
+        used = np.logical_or.reduce([pc.binary_length(c).to_numpy() > 0 for c in columns])
+        pieces.append(pa.table(columns, names=list(map(str, names))).filter(used))
+    if not any(piece.num_rows for piece in pieces):
+        raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
+    return pa.concat_tables(pieces).to_pandas().set_axis(list(names.values()), axis=1)
+
+
+def to_numbers(column: pd.Series, name: str) -> np.ndarray:
+    """Return a column of text as numbers, NaN where missing."""
+    try:
+        return NumberReader().read(pa.array(column.fillna(""), pa.string()))
+    except NotANumber as error:
+        raise InputError(f"{name}: in column {column.name!r}, {error.problem}") from None

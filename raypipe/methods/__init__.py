@@ -1,1 +1,0 @@
-"""Arrays to arrays: the numerical methods, which know nothing of files or scheduling."""

@@ -1,0 +1,1 @@
+"""Numerics that several features share: scaling, PCA, survival, Cox models and tests."""

@@ -1,0 +1,261 @@
+"""Censored follow-up, with the Kaplan-Meier curve, the log-rank test and Harrell's c-index.
+
+The statistic is (O − E)ᵀ V⁻ (O − E), with the hypergeometric covariance V. Its χ² approximation
+fails for small groups, so the p-value comes from permuting the groups. V is recomputed for each
+permutation, which keeps the test valid in large cohorts whose groups differ in censoring.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import chi2
+
+from raypipe.stats.group_tests import ENOUGH, monte_carlo, shuffles
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """Each patient is at risk after `entry`, up to and including `time`.
+
+    Attributes
+    ----------
+    time, entry
+        Shape ``(n_patients,)``. Without `entry`, everyone is at risk from the start.
+    event
+        Boolean: whether follow-up ended in the event.
+    """
+
+    time: np.ndarray
+    event: np.ndarray
+    entry: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def __getitem__(self, patients: np.ndarray) -> "FollowUp":
+        entry = None if self.entry is None else self.entry[patients]
+        return FollowUp(self.time[patients], self.event[patients], entry)
+
+    @cached_property
+    def _ties(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.unique(self.time[self.event], return_counts=True)
+
+    @property
+    def event_times(self) -> np.ndarray:
+        """The distinct times of events, in order."""
+        return self._ties[0]
+
+    @property
+    def event_counts(self) -> np.ndarray:
+        """The number of events at each of `event_times`."""
+        return self._ties[1]
+
+    @cached_property
+    def event_positions(self) -> np.ndarray:
+        """For each patient with an event, the position of its time in `event_times`."""
+        return np.searchsorted(self.event_times, self.time[self.event])
+
+    @cached_property
+    def spans(self) -> tuple[np.ndarray | None, np.ndarray]:
+        """How many of `event_times` have passed at each patient's entry, if any, and exit."""
+        times = self.event_times
+        first = None if self.entry is None else np.searchsorted(times, self.entry, side="right")
+        return first, np.searchsorted(times, self.time, side="right")
+
+    def count_at_risk(self, times: np.ndarray) -> np.ndarray:
+        """Return the number of patients at risk at each of `times`."""
+        entered = len(self) if self.entry is None else np.searchsorted(np.sort(self.entry), times)
+        return entered - np.searchsorted(np.sort(self.time), times)
+
+    def sum_at_risk(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values`, which has patients on its first axis, over each event time's risk set."""
+        total = self._sum_from(self.time, values)
+        return total if self.entry is None else total - self._sum_from(self.entry, values)
+
+    def sum_over_events(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values` over the patients whose event is at each event time."""
+        events = np.flatnonzero(self.event)
+        events = events[np.argsort(self.time[events], kind="stable")]
+        return np.add.reduceat(values[events], self.event_counts.cumsum() - self.event_counts)
+
+    def sum_while_at_risk(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values`, with event times on its first axis, over each patient's time at risk."""
+        running, (first, last) = _running_sum(values), self.spans
+        return running[last] if first is None else running[last] - running[first]
+
+    def _sum_from(self, times: np.ndarray, values: np.ndarray) -> np.ndarray:
+        latest_first = np.argsort(-times, kind="stable")
+        reached = np.searchsorted(-times[latest_first], -self.event_times, side="right")
+        return _running_sum(values[latest_first])[reached]
+
+
+def _running_sum(values: np.ndarray) -> np.ndarray:
+    return np.cumulative_sum(values, axis=0, include_initial=True)
+
+
+Z_95 = float(ndtri(0.975))
+
+
+class Curve(NamedTuple):
+    """Survival at time 0 and just after each distinct time, with a log-log Greenwood interval."""
+
+    time: np.ndarray
+    survival: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    at_risk: np.ndarray
+    events: np.ndarray
+    censored: np.ndarray
+
+    def median(self) -> tuple[float, float, float]:
+        """Return the median and its 95% interval, NaN where a curve stays above a half."""
+
+        def crossing(curve: np.ndarray) -> float:
+            reached, passed = self.time[curve <= 0.5 + 1e-9], self.time[curve < 0.5 - 1e-9]
+            end = passed[0] if len(passed) else self.time[-1]
+            return float(reached[0] + end) / 2 if len(reached) else np.nan
+
+        return crossing(self.survival), crossing(self.lower), crossing(self.upper)
+
+    def restricted_mean(self, horizon: float) -> tuple[float, float]:
+        """Return the area under the curve up to `horizon`, and its standard error."""
+        areas = self.survival * np.diff(self.time.clip(max=horizon), append=horizon)
+        remaining = areas[::-1].cumsum()[::-1]
+        variance = remaining**2 @ _greenwood(self.events, self.at_risk)
+        return float(remaining[0]), float(np.sqrt(variance))
+
+
+def kaplan_meier(follow_up: FollowUp) -> Curve:
+    """Estimate the survival of one group of patients."""
+    times, at, leaving = np.unique(follow_up.time, return_inverse=True, return_counts=True)
+    events = np.append(0, np.bincount(at[follow_up.event], minlength=len(times)))
+    at_risk = np.append(still_followed(follow_up, np.zeros(1)), follow_up.count_at_risk(times))
+    survival = np.cumprod(1 - events / np.maximum(at_risk, 1))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        margin = Z_95 * np.sqrt(_greenwood(events, at_risk).cumsum()) / np.log(survival)
+        lower, upper = np.where(survival > 0, survival ** np.exp([-margin, margin]), np.nan)
+    censored = np.append(0, leaving) - events
+    return Curve(np.append(0, times), survival, lower, upper, at_risk, events, censored)
+
+
+def still_followed(follow_up: FollowUp, times: np.ndarray) -> np.ndarray:
+    """Return the numbers at risk as a figure shows them: with those who enter at that very time."""
+    entering = 0 if follow_up.entry is None else (follow_up.entry == times[:, None]).sum(axis=1)
+    return follow_up.count_at_risk(times) + entering
+
+
+def _greenwood(events: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
+    return events / np.where(at_risk > events, at_risk * (at_risk - events), np.inf)
+
+
+class LogRank(NamedTuple):
+    """A test's result. `observed` and `expected` count events in each group, in sorted order."""
+
+    statistic: float
+    p_value: float
+    p_value_asymptotic: float
+    observed: np.ndarray
+    expected: np.ndarray
+
+
+def logrank_test(
+    follow_up: FollowUp,
+    groups: np.ndarray,
+    *,
+    permutations: int,
+    rng: np.random.Generator,
+    stop_early: bool = False,
+) -> LogRank:
+    """Test whether two or more groups, with at least one event among them, share one hazard.
+
+    With `stop_early`, a large p-value is taken from fewer permutations.
+    """
+    names, codes = np.unique(groups, return_inverse=True)
+    statistic, observed, expected = (part[0] for part in _statistics(follow_up, codes[None]))
+    (p_value,) = monte_carlo(
+        statistic,
+        lambda size, _: _statistics(follow_up, shuffles(codes, size, rng))[0],
+        limit=permutations,
+        elements=4 * len(codes) * len(names),
+        enough=ENOUGH if stop_early else permutations,
+    )
+    asymptotic = float(chi2.sf(statistic, max(int((expected > 0).sum()) - 1, 1)))
+    return LogRank(float(statistic), float(p_value), asymptotic, observed, expected)
+
+
+def _statistics(follow_up: FollowUp, codes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the statistic, O and E for each row of `codes`."""
+    events, (first, last) = follow_up.event_counts, follow_up.spans
+    shape, n_times = (len(codes), codes[0].max() + 1), len(events)
+    cells = codes + shape[1] * np.arange(shape[0])[:, None]
+
+    def beyond(passed: np.ndarray) -> np.ndarray:
+        """Count each group's patients for whom each event time is among those `passed`."""
+        bins = (cells * (n_times + 1) + (n_times - passed)).ravel()
+        counts = np.bincount(bins, minlength=shape[0] * shape[1] * (n_times + 1))
+        return counts.reshape(*shape, -1)[..., :-1].cumsum(axis=2)[..., ::-1]
+
+    members = beyond(last) if first is None else beyond(last) - beyond(first)
+    at_risk = members[0].sum(axis=0)
+    share = members / at_risk
+    observed = np.bincount(cells[:, follow_up.event].ravel(), minlength=shape[0] * shape[1])
+    observed, expected = observed.reshape(shape), share @ events.astype(float)
+    weighted = share * (events * (at_risk - events) / np.maximum(at_risk - 1, 1))
+    # V is singular, and O − E lies in its range: a slight ridge gives the pseudo-inverse's answer.
+    diagonal = (weighted.sum(axis=2, keepdims=True) + 1e-10) * np.eye(share.shape[1])
+    excess = (observed - expected)[..., None]
+    solved = np.linalg.solve(diagonal - weighted @ share.mT, excess)
+    return (excess * solved).sum(axis=(1, 2)), observed, expected
+
+
+MAX_COMPARED = 500
+
+
+def comparable_pairs(follow_up: FollowUp) -> np.ndarray:
+    """Return whether j was at risk at i's event and outlived it, ``(n_events, n_patients)``."""
+    when = follow_up.time[follow_up.event, None]
+    pairs = (follow_up.time > when) | ((follow_up.time == when) & ~follow_up.event)
+    return pairs if follow_up.entry is None else pairs & (follow_up.entry < when)
+
+
+def pair_counts(
+    risks: np.ndarray, follow_up: FollowUp, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Count the concordant pairs, a tie in risk as half, and the comparable pairs.
+
+    The index is their ratio. Adding the counts of several folds compares no patients across folds.
+    Over `MAX_COMPARED` patients are dealt into hands of at most that many and compared within
+    those, which keeps time and memory linear and costs next to no precision.
+
+    Parameters
+    ----------
+    risks
+        Higher for an earlier event, shape ``(n_models, n_patients)``.
+    weights
+        How often each patient counts in each resample, shape ``(n_resamples, n_patients)``.
+
+    Returns
+    -------
+    Shapes ``(n_models, n_resamples)`` and ``(n_resamples,)``; one resample without `weights`.
+    """
+    counts = np.ones((1, len(follow_up))) if weights is None else weights.astype(float)
+    n_hands = max(1, -(-len(follow_up) // MAX_COMPARED))
+    hands = (np.arange(first, len(follow_up), n_hands) for first in range(n_hands))
+    found = [_within(risks[:, hand], follow_up[hand], counts[:, hand]) for hand in hands]
+    concordant, pairs = (np.sum(part, axis=0) for part in zip(*found, strict=True))
+    return concordant, pairs
+
+
+def _within(
+    risks: np.ndarray, follow_up: FollowUp, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    pairs = comparable_pairs(follow_up)
+
+    def total(scores: np.ndarray) -> np.ndarray:
+        return np.vecdot(counts[:, follow_up.event] @ scores, counts)
+
+    ordered = (np.sign(risk[follow_up.event, None] - risk) for risk in risks)
+    return np.array([total(pairs * (sign + 1) / 2) for sign in ordered]), total(pairs)

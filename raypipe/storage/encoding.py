@@ -1,0 +1,117 @@
+"""Tables, arrays and JSON values as the bytes of Parquet and TSV files. Nothing is pickled."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pandas.api.types import is_float_dtype, is_numeric_dtype
+
+from raypipe.storage.location import to_json
+
+_CHUNK_BYTES = 1 << 24  # One Parquet value cannot exceed 2 GiB.
+
+
+def encode_frame(frame: pd.DataFrame) -> bytes:
+    """Return the frame, without its index, as Parquet."""
+    return _encode(pa.Table.from_pandas(frame, preserve_index=False), compression="zstd")
+
+
+def decode_frame(content: bytes) -> pd.DataFrame:
+    """Invert `encode_frame`."""
+    return _decode(content).to_pandas()
+
+
+def encode_values(values: Mapping[str, Any]) -> bytes:
+    """Return named arrays and JSON values as one table: name, dtype, shape and a chunk of bytes."""
+    rows = []
+    for name, value in values.items():
+        if isinstance(value, np.ndarray | np.generic):
+            if value.dtype.hasobject:
+                raise TypeError(f"{name} holds Python objects; store text as a list")
+            dtype, shape = value.dtype.str, list(value.shape)
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        else:
+            dtype, shape, data = "json", [], memoryview(json.dumps(value).encode())
+        rows += [
+            {"name": name, "dtype": dtype, "shape": shape, "data": data[i : i + _CHUNK_BYTES]}
+            for i in range(0, max(len(data), 1), _CHUNK_BYTES)
+        ]
+    schema = pa.schema(
+        {
+            "name": pa.string(),
+            "dtype": pa.string(),
+            "shape": pa.list_(pa.int64()),
+            "data": pa.large_binary(),
+        }
+    )
+    table = pa.Table.from_pylist(rows, schema)
+    return _encode(table, compression="none", use_dictionary=False, write_batch_size=1)
+
+
+def decode_values(content: bytes) -> dict[str, Any]:
+    """Invert `encode_values`."""
+    table = _decode(content)
+    chunks: dict[str, tuple[str, list[int], list[pa.Buffer]]] = {}
+    for row, chunk in zip(table.drop_columns("data").to_pylist(), table["data"], strict=True):
+        chunks.setdefault(row["name"], (row["dtype"], row["shape"], []))[2].append(
+            chunk.as_buffer()
+        )
+    return {name: _value(*stored) for name, stored in chunks.items()}
+
+
+def _value(dtype: str, shape: list[int], chunks: list[pa.Buffer]) -> Any:
+    data = np.concatenate([np.frombuffer(chunk, np.uint8) for chunk in chunks])
+    return json.loads(data.tobytes()) if dtype == "json" else data.view(dtype).reshape(shape)
+
+
+def _encode(table: pa.Table, **options: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, write_page_checksum=True, write_statistics=False, **options)
+    return sink.getvalue().to_pybytes()
+
+
+def _decode(content: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read()
+
+
+SUMMARY = "summary.json"
+_FORMULA_START = r"^([\s\v\x1c-\x1f\x85\pZ]*[=+\-@]|[\t\r])"
+
+
+def render(tables: Mapping[str, pd.DataFrame], summary: Mapping[str, Any]) -> dict[str, bytes]:
+    """Return each file's name and content, the summary last."""
+    files = {}
+    for name, table in sorted(tables.items()):
+        files[f"{name}.parquet"] = encode_frame(table)
+        files[f"{name}.tsv"] = to_tsv(table)
+    return {**files, SUMMARY: to_json(summary)}
+
+
+def to_tsv(table: pd.DataFrame) -> bytes:
+    """Return the table as TSV, with an apostrophe before text that a spreadsheet would run."""
+    header = _guarded(pa.array(table.columns, pa.string())).to_pylist()
+    rows = pc.binary_join_element_wise(*(_cells(column) for _, column in table.items()), "\t")
+    return "".join(f"{row}\n" for row in ["\t".join(header), *rows.to_pylist()]).encode()
+
+
+def _cells(column: pd.Series) -> pa.Array:
+    # Arrow prints numbers several times faster than pandas does, but its own writer would quote
+    # all text, and print whole floats as integers.
+    if is_float_dtype(column):
+        text = pa.array(column, from_pandas=True).cast(pa.string())
+        whole = pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))
+        text = pc.if_else(whole, pc.binary_join_element_wise(text, ".0", ""), text)
+    else:
+        text = pa.array(column.astype("string"), pa.string())
+    return (text if is_numeric_dtype(column) else _guarded(text)).fill_null("")
+
+
+def _guarded(text: pa.Array) -> pa.Array:
+    text = pc.replace_substring_regex(text, _FORMULA_START, r"'\0")
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, r'["\t\n\r]'), quoted, text)

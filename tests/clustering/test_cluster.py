@@ -1,0 +1,114 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import adjusted_rand_score
+
+from raypipe.clustering import stage as cluster
+from raypipe.config import ClusterSettings
+from raypipe.embedding import stage as embed
+from raypipe.embedding.interface import Embedded
+from raypipe.errors import FitError, InputError
+from raypipe.execution.work import Work
+
+TRUTH = np.repeat([0, 1, 2], [25, 20, 15])
+
+
+def planted(seed=0, shift=2.0):
+    """Group g is high in features 5g to 5g + 4. The last five features are noise."""
+    noise = np.random.default_rng(seed).normal(size=(len(TRUTH), 20))
+    return noise + shift * (np.arange(20) // 5 == TRUTH[:, None])
+
+
+def clustered(values, **settings):
+    names = [f"f{j:02}" for j in range(values.shape[1])]
+    parts = embed.parts_of(
+        [f"s{i:03}" for i in range(len(values))], Embedded(names, values, values)
+    )
+    return cluster.run({"embedding": parts}, ClusterSettings(**{"runs": 20, **settings}), Work())
+
+
+def labels(values, **settings):
+    return clustered(values, **settings)["clusters"]["cluster"].tolist()
+
+
+def test_planted_groups_are_found_numbered_by_size_and_described():
+    found = clustered(planted(shift=3), k_max=5)
+
+    assert found["clusters"]["cluster"].tolist() == (TRUTH + 1).tolist()
+    assert found["tables/candidates"]["k"].tolist() == [2, 3, 4, 5]
+    high = found["tables/top_features"].query("side == 'high' and rank <= 5")
+    assert set(high["cluster"]) == {1, 2, 3}
+    assert (high["feature"].str[1:].astype(int) // 5 + 1 == high["cluster"]).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x * np.resize([1, -1], 20),
+        lambda x: x + 100 * (np.arange(20) == 3),
+        lambda x: x * 1e6,
+        lambda x: np.hstack([x, np.tile(x[:, -1:], 20)]),
+        lambda x: np.hstack([x, np.zeros((60, 2))]),
+    ],
+    ids=["half flipped", "one offset", "rescaled", "one copied 20 times", "constant columns"],
+)
+def test_labels_ignore_what_carries_no_information(change):
+    assert labels(change(planted()), k=3) == labels(planted(), k=3)
+
+
+def test_the_papers_rule_takes_the_smallest_k_above_the_permutation_bound():
+    values = planted(shift=3) - planted(shift=3).min()
+    found = clustered(values, protocol="paper", k_max=4, permutations=6, beta=0.1)
+
+    table = found["tables/candidates"]
+    assert found["summary"]["k"] == table.query("cophenetic > null_bound")["k"].min()
+    assert found["summary"]["k_rule"] == "smallest k above the permutation bound"
+    assert found["summary"]["recommended_k"] == 3
+    assert "The paper's rule chooses" in found["summary"]["verdict_text"]
+    assert (table["null_bound"] >= table["null_mean"]).all()
+    assert table.set_index("k").eval("null_mean < cophenetic")[3]
+
+
+def test_beta_is_the_one_of_highest_cophenetic_correlation():
+    def statistics(beta):
+        return clustered(planted(shift=1), k=6, beta=beta)["summary"]["clustering"]
+
+    best = max(map(statistics, (0.001, 0.03, 0.3)), key=lambda row: row["cophenetic"])
+    assert statistics([0.001, 0.03, 0.3]) == best
+
+
+def test_stacks_cut_by_a_small_memory_setting_give_the_same_labels():
+    settings = {"k": 3, "runs": 130}
+    assert labels(planted(), stack_memory_mb=1, **settings) == labels(planted(), **settings)
+
+
+def test_eight_samples_are_clustered_with_k_up_to_12_but_not_into_12():
+    values = planted(shift=5)[21:29]
+    found = clustered(values, k_max=12)
+
+    assert max(found["ks"]) <= 4
+    assert adjusted_rand_score(found["clusters"]["cluster"], TRUTH[21:29]) == 1
+    with pytest.raises(InputError, match="k = 12 is too large for the 8 samples"):
+        clustered(values, k=12)
+
+
+def test_a_rank_at_which_components_keep_dying_is_left_out_or_explained():
+    values = np.repeat(np.eye(3), 10, axis=0)
+    dying = {"protocol": "paper", "permutations": 0, "beta": 1.0}
+
+    assert clustered(values, k_max=6, **dying)["ks"] == [2, 3]
+    with pytest.raises(FitError, match="do not hold 5 clusters"):
+        clustered(values, k=5, **dying)
+
+
+def test_the_authors_colorectal_clusters_are_reproduced(real_data):
+    folder = real_data / "pathme_scores"
+    scores = pd.read_csv(folder / "crc_scores.tsv.gz", sep="\t", index_col=0)
+    theirs = pd.read_csv(folder / "crc_clusters.tsv", sep="\t")["cluster"]
+
+    found = clustered(
+        scores.to_numpy(), protocol="paper", k=5, beta=0.008, runs=500, permutations=0
+    )
+
+    assert adjusted_rand_score(found["clusters"]["cluster"], theirs) >= 0.98
+    assert found["summary"]["clustering"]["objective"] <= 674.0648 * 1.0001  # R's NMF 0.25

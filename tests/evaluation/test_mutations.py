@@ -1,0 +1,83 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from raypipe.evaluation.mutations import mutations
+from tests.evaluation.subjects import subject_of
+from tests.support.planted import clusters_of, cohort_of
+
+CLUSTERS = np.repeat([1, 2, 3], [70, 50, 30])
+
+
+def passengers(rng, burden):
+    rate = rng.lognormal(-4, 0.8, 400) * (burden * rng.lognormal(0, 0.4, 150))[:, None]
+    return (rng.poisson(rate) > 0) * 1.0
+
+
+def described(values, clusters=CLUSTERS, **options):
+    cohort = cohort_of(mutations=values)
+    genes = cohort.assays["mutations"].features
+    sets = {f"S{first}": [*genes[first : first + 20], "OTHER"] for first in range(0, 200, 20)}
+    subject = subject_of(clusters, cohort=replace(cohort, gene_sets=sets))
+    found = mutations(subject, "mutations", 0, **options)
+    return found.tables, found.summary["mutations"]["mutations"], found.warnings
+
+
+def test_tenfold_burden_makes_no_driver_and_hides_none():
+    rng, burden = np.random.default_rng(0), np.where(CLUSTERS == 3, 10, 1)
+    runs = [described(passengers(rng, burden)) for _ in range(12)]
+    driven = passengers(rng, burden)
+    driven[:, 3] = rng.random(150) < np.where(CLUSTERS == 2, 0.85, 0.05)
+
+    assert all((tables["mutation_enrichment"]["q_value"] < 0.05).sum() > 50 for tables, *_ in runs)
+    assert all(summary["load_p_value"] < 1e-6 for _, summary, _ in runs)
+    assert not any(summary["enriched"] for _, summary, _ in runs)
+    assert sum(len(summary["pathways"]) > 0 for _, summary, _ in runs) <= 1
+    tables, summary, _ = described(driven)
+    assert summary["enriched"] == {"2": ["G00003"]}
+    assert list(summary["pathways"]) == ["S0"]
+    assert tables["oncoprint"].iloc[0][["gene", "cluster"]].tolist() == ["G00003", 2]
+    assert (tables["oncoprint_cells"]["gene"] == "G00003").sum() == driven[:, 3].sum()
+
+
+def test_the_tests_are_scipys_on_those_who_were_sequenced():
+    rng = np.random.default_rng(1)
+    values = passengers(rng, np.full(150, 3))
+    values[:, 30] = rng.random(150) < np.where(CLUSTERS == 1, 0.6, 0.2)
+    values[::7], values[1::10, 30] = np.nan, np.nan
+
+    tables = described(values)[0]
+
+    inside, outside = (values[side, 30] for side in (CLUSTERS == 1, CLUSTERS != 1))
+    counts = [[(side == 1).sum(), (side == 0).sum()] for side in (inside, outside)]
+    row = tables["mutation_enrichment"].query("gene == 'G00030' and cluster == 1").iloc[0]
+    expected = stats.fisher_exact(counts, alternative="greater")
+    assert (row["odds_ratio"], row["p_value"]) == pytest.approx(tuple(expected))
+    sequenced = np.arange(150) % 7 > 0
+    shares = [np.nanmean(values[sequenced & (n == CLUSTERS), 20:40], axis=1) for n in (1, 2, 3)]
+    rows = tables["pathway_burden"].query("pathway == 'S20'")
+    assert rows[["statistic", "p_value"]].iloc[0].tolist() == pytest.approx(stats.kruskal(*shares))
+    np.testing.assert_allclose(rows["mean_share"], [part.mean() for part in shares])
+    assert tables["mutation_burden"]["mutated_genes"].notna().tolist() == sequenced.tolist()
+
+
+def test_genes_that_cut_noise_into_clusters_are_never_called_significant():
+    noise = (np.random.default_rng(0).random((150, 12)) < 0.3) * 1.0
+    forced = clusters_of(cohort_of(mutations=noise), method="pca", k=2, permutations=0)
+
+    tables, summary, _ = described(noise, forced, structured=False)
+
+    assert tables["mutation_enrichment"]["burden_q_value"].min() < 0.05
+    assert tables["mutation_enrichment"]["descriptive"].all()
+    assert summary["enriched"] == {}
+
+
+def test_blank_patients_among_heavily_mutated_ones_are_pointed_out():
+    values = passengers(np.random.default_rng(0), np.full(150, 6))
+    assert not described(values)[2]
+
+    values[:4] = 0
+
+    assert "4 patient(s) have no mutation" in described(values)[2][0]

@@ -1,0 +1,47 @@
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from raypipe.evaluation.labels import class_aucs, held_out_decisions
+from raypipe.stats.scaling import stratified_folds
+from tests.support.planted import planted
+
+
+def test_aucs_agree_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    classes, decisions = rng.integers(3, size=50), rng.integers(6, size=(50, 3))
+    expected = [roc_auc_score(classes == c, decisions[:, c]) for c in range(3)]
+
+    np.testing.assert_allclose(class_aucs(decisions, classes), expected)
+
+
+def test_folds_hold_each_sample_once_and_spread_each_class():
+    classes = np.repeat([0, 1, 2], [23, 5, 1])
+
+    folds = stratified_folds(classes, 5, np.random.default_rng(0))
+
+    assert (folds.sum(axis=0) == 1).all()
+    assert (np.ptp(folds @ np.eye(3)[classes], axis=0) <= 1).all()
+
+
+def test_held_out_labels_change_no_decision():
+    classes, held_out = np.arange(60) % 3, np.arange(60) < 15
+    features = planted(np.random.default_rng(0), classes, 20, 1)
+
+    honest, altered = (
+        held_out_decisions(features, given, held_out, inner_folds=3, rng=np.random.default_rng(1))
+        for given in (classes, np.where(held_out, 0, classes))
+    )
+
+    np.testing.assert_array_equal(honest, altered)
+    assert (honest.argmax(axis=1) == classes[held_out]).all()
+
+
+def test_a_large_cohort_is_tuned_on_a_sample_that_keeps_its_rare_class():
+    classes, held_out = np.repeat([0, 1, 2], [900, 900, 6]), np.arange(1806) % 3 == 0
+    rng = np.random.default_rng(0)
+
+    decisions = held_out_decisions(
+        planted(rng, classes, 20, 1), classes, held_out, inner_folds=3, rng=rng
+    )
+
+    assert class_aucs(decisions, classes[held_out]).min() > 0.95
