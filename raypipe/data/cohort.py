@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from raypipe.config.kinds import KINDS, AssayKind
 from raypipe.data.transforms import BatchEffects, Recipe
 from raypipe.storage.records import Parts, Record, Stored
 
@@ -43,6 +44,11 @@ class Assay:
     transform: str
     recipe: Recipe = field(default_factory=Recipe)
     batch: BatchEffects | None = None
+
+    @property
+    def traits(self) -> AssayKind:
+        """What its kind of assay is."""
+        return KINDS[self.kind]
 
     @property
     def measured(self) -> np.ndarray:
@@ -234,7 +240,7 @@ class Signatures(Record):
 
 def own_genes(assay: Assay) -> pd.DataFrame:
     """Return the links to the genes that features measure. A miRNA's targets are not such."""
-    return assay.genes.iloc[:0] if assay.kind == "mirna" else assay.genes
+    return assay.genes.iloc[:0] if assay.traits.targets_genes else assay.genes
 
 
 def feature_labels(assay: Assay, columns: np.ndarray) -> pd.DataFrame:
