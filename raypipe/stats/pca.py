@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import eigh
 
-_EXACT_UP_TO = 1500
 _NEGLIGIBLE = 1e-6
 
 
@@ -16,14 +15,17 @@ class Components(NamedTuple):
     variances: np.ndarray
 
 
-def principal_components(centred: np.ndarray, n_components: int) -> Components:
+def principal_components(
+    centred: np.ndarray, n_components: int, *, exact_up_to: int = 1500
+) -> Components:
     """Return the leading components of complete, centred data, or fewer if its rank is lower.
 
-    Each axis points towards the longer tail of its scores.
+    Each axis points towards the longer tail of its scores. Where both sides of the matrix exceed
+    `exact_up_to`, the decomposition is randomised, from a fixed seed.
     """
     size = min(centred.shape)
     count = min(n_components, size)
-    if size > max(_EXACT_UP_TO, 10 * count):
+    if size > max(exact_up_to, 10 * count):
         from sklearn.utils.extmath import randomized_svd  # Slow to import.
 
         axes = randomized_svd(centred, count, n_oversamples=20, random_state=0)[2].T

@@ -34,6 +34,14 @@ def ranks(values: np.ndarray) -> np.ndarray:
     return ties.spread(ties.rank)
 
 
+def leading(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the columns of each row's `count` largest values, the largest first."""
+    count = min(count, values.shape[1])
+    columns = np.sort(np.argpartition(-values, count - 1, axis=1)[:, :count], axis=1)
+    order = np.argsort(-np.take_along_axis(values, columns, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(columns, order, axis=1)
+
+
 def match_quantiles(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     """Replace each value by the reference quantile at its rank in its row.
 

@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+MIN_CARRIERS = 3
+"""A feature needs this many values, and a binary one this many of each, or a tenth of them."""
+
+LIMIT = 6.0
+"""Standardised measurements are clipped here, so that no single value steers a fit."""
+
 _BLOCK_CELLS = 2**18
 _ROUNDING = 1e-12
+_NO_VARIANCE = 1e-20
 
 
 class Moments(NamedTuple):
@@ -32,6 +39,29 @@ def moments(values: np.ndarray) -> Moments:
         count += len(block) - gaps.sum(axis=0, dtype=np.int32)
         total += filled.sum(axis=0, dtype=np.float64)
         squares += np.einsum("ij,ij->j", filled, filled, dtype=np.float64)
+    return _from_sums(count, total, squares)
+
+
+def group_moments(values: np.ndarray, members: np.ndarray) -> Moments:
+    """Return the moments within each group, with shape ``(n_groups, n_columns)``.
+
+    `members` is boolean, ``(n_groups, n_rows)``, and groups may overlap. As in `moments`, the
+    variance divides by the count.
+    """
+    found = np.zeros((3, len(members), values.shape[1]))
+    start = 0
+    for block in row_blocks(values):
+        weights, gaps = members[:, start : start + len(block)].astype(float), np.isnan(block)
+        filled = block.astype(float)
+        filled[gaps] = 0
+        found[0] += weights @ ~gaps if gaps.any() else weights.sum(axis=1, keepdims=True)
+        found[1] += weights @ filled
+        found[2] += weights @ np.square(filled, out=filled)
+        start += len(block)
+    return _from_sums(*found)
+
+
+def _from_sums(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> Moments:
     mean = total / np.maximum(count, 1)
     variance = squares / np.maximum(count, 1) - mean**2
     return Moments(count, mean, np.where(variance > _ROUNDING * mean**2, variance, 0))
@@ -44,11 +74,21 @@ def mean_and_sd(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean.astype(values.dtype), sd.astype(values.dtype)
 
 
-MIN_CARRIERS = 3
-"""A feature needs this many values, and a binary one this many of each, or a tenth of them."""
+def standardise(values: np.ndarray, training: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Return z-scores by the mean and SD of the `training` rows.
 
-LIMIT = 6.0
-"""Standardised measurements are clipped here, so that no single value steers a fit."""
+    Gaps stay NaN, constant columns become 0, and float32 stays float32.
+    """
+    _, mean, variance = moments(values[training])
+    sd = np.where(variance > _NO_VARIANCE, np.sqrt(variance), np.inf)
+    precision = np.float32 if values.dtype == np.float32 else np.float64
+    return (values - mean.astype(precision)) / sd.astype(precision)
+
+
+def directions(rows: np.ndarray) -> np.ndarray:
+    """Return the rows scaled to length 1. A row of zeros stays as it is."""
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    return rows / np.where(lengths > 0, lengths, 1)
 
 
 class Scaler(NamedTuple):
@@ -90,13 +130,7 @@ def fit_scaler(values: np.ndarray, eligible: np.ndarray, max_features: int) -> S
 def stratified_folds(strata: np.ndarray, n_folds: int, rng: np.random.Generator) -> np.ndarray:
     """Return which samples each fold holds out, shape ``(n_folds, n_samples)``.
 
-    Every stratum is shuffled and dealt out evenly, however small it is.
+    Every stratum is shuffled and spread evenly over the folds, however small it is.
     """
     order = np.lexsort((rng.random(len(strata)), strata))
     return order.argsort() % n_folds == np.arange(n_folds)[:, None]
-
-
-def standardise(values: np.ndarray, training: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """Scale columns by the mean and spread of the `training` rows. Constant ones become 0."""
-    spread = values[training].std(axis=0, dtype=float)
-    return (values - values[training].mean(axis=0)) / np.where(spread > 1e-10, spread, np.inf)
