@@ -71,7 +71,7 @@ def test_a_study_reads_from_an_object_store():
     [
         (ASSAYS + "protocl: quick", "`protocl` is not a setting; did you mean `protocol`"),
         (ASSAYS + "k: 1", r"`k` should be 'auto', or should be greater than or equal to 2"),
-        (ASSAYS + "method: nmf", "`method` should be .*'pathme'"),
+        (ASSAYS + "protocol: slow", "`protocol` should be .*'quick'"),
         (ASSAYS + "labels: [cms]", "add `clinical: FILE`"),
         (ASSAYS + "  rna: r.tsv", "'rna' is not a kind of assay"),
         (ASSAYS + "  mirna:", "`assays.mirna` should be the path"),

@@ -23,11 +23,11 @@ from pydantic import (
 )
 
 from raypipe.config import Section, Settings
+from raypipe.config.kinds import KINDS, Kind
 from raypipe.errors import InputError
 from raypipe.io import files
 from raypipe.io.cbioportal import describe_folder
 
-Kind = Literal["expression", "methylation", "mirna", "copy_number", "mutations", "protein", "other"]
 Scale = Literal[
     "auto", "counts", "tpm", "linear", "intensity", "log", "zscore", "beta", "percent", "m",
     "copies", "binary", "none",
@@ -36,6 +36,10 @@ Genome = Literal["hg18", "hg19", "hg38"]
 REFERENCE_NAMES = (
     "pid", "hallmark", "reactome", "hgnc", "27k", "450k", "epic", "mirtarbase", "string",
 )  # fmt: skip
+MAX_STUDY_FILE = 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 20
+Model = TypeVar("Model", bound=BaseModel)
 _GENOME_NAMES = {"ncbi36": "hg18", "grch37": "hg19", "grch38": "hg38"}
 
 
@@ -107,6 +111,10 @@ class AssayInput(Section):
     layer: Text | None = None
     modality: Text | None = None
     sequenced: NamesOrFile = None
+    territory: Annotated[float, Field(gt=0)] | None = None
+    variants: Literal["passed", "all"] = "passed"
+    blank_samples: Literal["auto", "wild_type", "not_sequenced"] = "auto"
+    unlisted: Literal["auto", "neutral", "missing"] = "auto"
     panels: dict[Text, Texts] = Field(default_factory=dict)
     sample_panels: dict[Text, Text] = Field(default_factory=dict)
 
@@ -168,9 +176,9 @@ class Inputs(Section):
                 continue
             given = dict(assay) if isinstance(assay, Mapping) else {"path": assay}
             given.setdefault("kind", str(name).lower())
-            if given["kind"] == str(name).lower() and given["kind"] not in get_args(Kind):
+            if given["kind"] == str(name).lower() and given["kind"] not in KINDS:
                 raise ValueError(
-                    f"{name!r} is not a kind of assay. Use one of {', '.join(get_args(Kind))} as "
+                    f"{name!r} is not a kind of assay. Use one of {', '.join(KINDS)} as "
                     f"the key, or write `{name}: {{path: FILE, kind: other}}`"
                 )
             expanded[name] = given
@@ -195,10 +203,6 @@ class Inputs(Section):
             if value and not self.clinical:
                 raise ValueError(f"`{key}` names clinical columns, so add `clinical: FILE`")
         return self
-
-
-MAX_VALUES = 200_000
-MAX_DEPTH = 20
 
 
 def parse_yaml(text: str, name: str) -> Any:
@@ -248,10 +252,6 @@ def parse_yaml(text: str, name: str) -> Any:
     except yaml.YAMLError:
         raise InputError(f"{name}: not valid YAML, as it holds control characters.") from None
     return None if root is None else build(root, 0)
-
-
-Model = TypeVar("Model", bound=BaseModel)
-MAX_STUDY_FILE = 2**20
 
 
 class Study(Settings, Inputs):
@@ -304,7 +304,7 @@ def study_content(
 
 
 def parse_overrides(items: Iterable[str]) -> dict[str, Any]:
-    """Claim ``KEY=VALUE`` items into a mapping. Values are YAML; `validate` gives them types."""
+    """Turn ``KEY=VALUE`` items into a mapping. Values are YAML; `validate` gives them types."""
     overrides = {}
     for item in items:
         key, equals, value = item.partition("=")

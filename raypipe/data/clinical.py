@@ -17,7 +17,7 @@ from raypipe.io.delimited import label_key
 from raypipe.io.matrix import SAMPLE_HEADERS
 from raypipe.io.numbers import is_missing
 from raypipe.io.tables import Sheet, read_table
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 
 CLS_COLUMN = "class"
 _ID_HEADERS = (*SAMPLE_HEADERS, "id", "")
@@ -108,16 +108,15 @@ class Clinical:
             rows[ids.name] = ids[used]
         rows = self._merge(rows, positions[used], ids[used], name)
         absent = samples.names.delete(rows.index.to_numpy())
+        code = "clinical_incomplete" if len(absent) else "clinical_complete"
         self._audit.note(
             "Clinical data",
-            f"{name}: has {len(rows):,} of {len(samples.names):,} samples"
-            + (f"; it lacks {listing(absent)}." if len(absent) else "."),
+            note(code, file=name, n=len(rows), n_samples=len(samples.names), samples=absent),
         )
-        unmatched = sorted(set(ids[positions < 0]) - {""})
-        if unmatched:
+        if unmatched := sorted(set(ids[positions < 0]) - {""}):
             self._audit.note(
                 "Dropped",
-                f"{name}: {len(unmatched):,} row(s) not in any assay: {listing(unmatched)}.",
+                note("clinical_rows_unmatched", file=name, n=len(unmatched), samples=unmatched),
             )
         return rows.reindex(range(len(samples.names))).set_axis(samples.names)
 

@@ -16,7 +16,7 @@ from raypipe.io.delimited import label_key
 from raypipe.io.matrix import SAMPLE_HEADERS
 from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number
 from raypipe.io.tables import find_column, to_numbers
-from raypipe.notes import listing
+from raypipe.notes import note
 
 _EVENT = (
     "dead deceased died death yes y true t event relapse relapsed recurred recurrence progressed "
@@ -32,8 +32,8 @@ _SEXES = {
     "male": "male",
     "man": "male",
 }
-_STAGE = r"^(?:stage ?)?(iv|i{1,3}|[0-4])(?:\.0)?[a-cs]?\d?(?: ?nos)?$"
-_ROMAN = {"1": "I", "2": "II", "3": "III", "4": "IV"}
+_STAGE = r"^(?:stage|grade)?[ _]?(iv|i{1,3}|[0-4])(?:\.0)? ?[a-cs]?\d?(?: ?nos)?$"
+_STAGE_NAMES = ("0", "I", "II", "III", "IV")
 
 
 def category_keys(values: pd.Series) -> pd.Series:
@@ -46,10 +46,10 @@ def category_keys(values: pd.Series) -> pd.Series:
     return pd.Series([keys[text] for text in typed.tolist()], values.index, object, values.name)
 
 
-def main_stages(values: pd.Series) -> pd.Series:
-    """Return II for "Stage IIA", "iib" or 2, and NaN for anything that is no stage."""
-    found = category_keys(values).str.extract(_STAGE, expand=False)
-    return found.fillna("").astype(str).str.upper().replace(_ROMAN).where(found.notna())
+def stage_numbers(values: pd.Series) -> pd.Series:
+    """Return 2 for "Stage IIA", "iib", "grade 2" or 2, and NaN for anything that is no stage."""
+    numbers = {text: n for n, name in enumerate(_STAGE_NAMES) for text in (str(n), name.lower())}
+    return category_keys(values).str.extract(_STAGE, expand=False).map(numbers).astype(float)
 
 
 def recorded_sex(table: pd.DataFrame) -> pd.Series | None:
@@ -69,13 +69,13 @@ def matches(values: pd.Series, wanted: list[str]) -> pd.Series:
     found |= own.map(_SEXES).isin(others.map(_SEXES).dropna())
     if _is_stage(values):
         whole = others[others.str.fullmatch(r"(?:stage ?)?(?:[iv]+|\d)")]
-        found |= main_stages(values).isin(main_stages(whole).dropna())
+        found |= stage_numbers(values).isin(stage_numbers(whole).dropna())
     return found
 
 
 def _is_stage(values: pd.Series) -> bool:
     named = "stage" in str(values.name).lower()
-    return named and main_stages(values).notna().sum() > 0.8 * values.notna().sum()
+    return named and stage_numbers(values).notna().sum() > 0.8 * values.notna().sum()
 
 
 def interpret(values: pd.Series) -> pd.Series:
@@ -87,7 +87,7 @@ def interpret(values: pd.Series) -> pd.Series:
         pass
     keys = category_keys(values).where(values.notna())
     if _is_stage(values):
-        stages = main_stages(values)
+        stages = stage_numbers(values).map(dict(enumerate(_STAGE_NAMES)))
         return stages.where(stages.notna(), values.where(~keys.isin(["stage x", "x"])))
     if keys.dropna().isin(_SEXES).all() and label_key(str(values.name)) in ("sex", "gender"):
         keys = keys.map(_SEXES)
@@ -118,7 +118,7 @@ def build_outcomes(
             cells = pa.array(column.dropna(), pa.string())
             cells = cells.filter(~is_missing(cells))
             if not len(cells):
-                audit.warnings.append(f"The clinical column {name!r} has no values.")
+                audit.warnings.append(note("clinical_column_empty", variable=name))
             elif (
                 setting == "covariates" and is_number(cells).mean() > 0.8 and not _is_stage(column)
             ):
@@ -139,9 +139,7 @@ def build_outcomes(
         if frame["event"].sum() > 0:
             endpoints[name] = frame
         else:
-            audit.warnings.append(
-                f"The endpoint {name} is left out: no patient has an event with a time."
-            )
+            audit.warnings.append(note("endpoint_without_events", endpoint=name))
     return Outcomes(
         clinical=pd.DataFrame(typed, table.index).sort_index(axis=1),
         endpoints=endpoints,
@@ -192,12 +190,21 @@ def _read_endpoint(
     complete = frame.notna().all(axis=1)
     if (impossible := complete & ~possible).any():
         audit.warnings.append(
-            f"The endpoint {name} leaves out {impossible.sum()} patient(s) whose time is negative, "
-            f"infinite or not after entry: {listing(frame.index[impossible])}."
+            note(
+                "endpoint_impossible_times",
+                endpoint=name,
+                n=impossible.sum(),
+                samples=frame.index[impossible],
+            )
         )
     frame.loc[~(complete & possible)] = np.nan
     audit.note(
         "Clinical data",
-        f"{name}: {frame['time'].count():,} patients, {frame['event'].sum():,.0f} events.",
+        note(
+            "endpoint_read",
+            endpoint=name,
+            n=frame["time"].count(),
+            n_events=int(frame["event"].sum()),
+        ),
     )
     return frame

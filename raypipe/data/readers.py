@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from raypipe.config.kinds import KINDS
 from raypipe.config.study import AssayInput, Inputs
 from raypipe.data import mutations as long_tables
 from raypipe.data import segments
@@ -17,7 +18,7 @@ from raypipe.io.audit import Audit
 from raypipe.io.delimited import Table, label_key
 from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_frame, from_table
 from raypipe.io.tables import Sheet, find_column, frame_table, load_frame, open_table
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 
 _FEATURE = (
     rf"(?i){ENSEMBL}.*|ENST\d{{11}}.*|cg\d{{8}}.*|(?:[a-z]{{3}}[-._])?(?:mir|let)[-._]?\d.*"
@@ -147,8 +148,8 @@ def read_assays(
     matrices = {}
     for name, spec in sorted(study.assays.items()):
         matrices[name] = matrix = read_assay(name, spec, annotation, audit, needs_genes=needs_genes)
-        for note in matrix.notes:
-            audit.note("Assays", f"{name}: {note}")
+        for finding in matrix.notes:
+            audit.note("Assays", note("about_assay", assay=name, finding=finding))
         audit.warnings += matrix.warnings
     return matrices
 
@@ -159,11 +160,11 @@ def read_assay(
     """Read one assay, whatever its format."""
 
     def by_columns(table: Table) -> Matrix | None:
-        if spec.kind == "copy_number" and segments.is_segments(table):
+        if KINDS[spec.kind].segmented and segments.is_segments(table):
             return segments.read_segments(
                 table, annotation, genome=spec.genome, needs_genes=needs_genes
             )
-        if spec.kind == "mutations" and (
+        if KINDS[spec.kind].binary and (
             long_tables.is_long(table) or files.extension(spec.path) == ".maf"
         ):
             return long_tables.read_maf(table, read_names(spec.sequenced, audit))

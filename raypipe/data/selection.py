@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
+from raypipe.config.kinds import KINDS
 from raypipe.config.study import Inputs, SampleChoice
 from raypipe.data.clinical import Clinical
 from raypipe.data.outcomes import matches
 from raypipe.data.samples import SampleIndex, parse_barcodes, unite
-from raypipe.data.transforms import ABUNDANCES, MIN_DEPTH_FEATURES
+from raypipe.data.transforms import MIN_DEPTH_FEATURES
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.matrix import Matrix, require_unique
-from raypipe.notes import listing
+from raypipe.notes import Note, listing, note
 
 MAX_SAMPLES = 100_000
 
@@ -46,6 +47,12 @@ def match_samples(
         raise InputError(f"`samples` leaves no sample with {name}. Remove that assay.")
     report_presence(present[keep], audit)
     columns = {name: at[at.index.isin(index.names[keep])] for name, at in columns.items()}
+    audit.spellings = {
+        typed: sample
+        for name, at in columns.items()
+        for typed, sample in sorted(zip(matrices[name].columns[at], at.index, strict=True))
+        if typed != sample
+    }
     return columns, table[keep]
 
 
@@ -59,10 +66,10 @@ def tumour_columns(name: str, kind: str, matrix: Matrix, audit: Audit) -> pd.Ser
     table = parse_barcodes(matrix.columns)
     require_unique(matrix.columns[~table["barcode"]], "sample", matrix.name)
     low, high = (f.reduce(matrix.values, axis=0) for f in (np.fmin, np.fmax))
-    failed = kind in ABUNDANCES and len(matrix.rows) >= MIN_DEPTH_FEATURES
+    failed = KINDS[kind].abundance and len(matrix.rows) >= MIN_DEPTH_FEATURES
     empty = np.isnan(low) | (failed & (low == high))
-    audit.drop(table["typed"][empty], "no values, or one value throughout", assay=name)
-    audit.drop(table["typed"][table["normal"] & ~empty], "normal tissue or control", assay=name)
+    audit.drop(table["typed"][empty], note("dropped_empty"), assay=name)
+    audit.drop(table["typed"][table["normal"] & ~empty], note("dropped_normal"), assay=name)
     table = table[~empty & ~table["normal"]]
     if table.empty:
         raise InputError(f"{matrix.name}: no sample is a tumour with values. Remove this assay.")
@@ -71,7 +78,7 @@ def tumour_columns(name: str, kind: str, matrix: Matrix, audit: Audit) -> pd.Ser
     total = np.nansum(np.sort(matrix.values[:, twins], axis=0), axis=0, dtype=np.float64)
     ordered = table.assign(total=pd.Series(-total, twins)).sort_values(["rank", "typed", "total"])
     repeats = ordered["sample"].duplicated().reindex(table.index)
-    audit.drop(table["typed"][repeats], "a further tumour or aliquot of one patient", assay=name)
+    audit.drop(table["typed"][repeats], note("dropped_aliquot"), assay=name)
     return pd.Series(table.index[~repeats], pd.Index(table["sample"][~repeats]))
 
 
@@ -101,7 +108,7 @@ def choose_samples(
     index = SampleIndex(present.index)
     keep = pd.Series(True, present.index)
 
-    def leave_out(unwanted: pd.Series | np.ndarray, reason: str) -> None:
+    def leave_out(unwanted: pd.Series | np.ndarray, reason: Note) -> None:
         audit.drop(keep.index[keep & unwanted], reason)
         keep[unwanted] = False
         if not keep.any():
@@ -112,32 +119,32 @@ def choose_samples(
     def listed(names: list[str], setting: str) -> np.ndarray:
         positions = index.locate(names)
         if (positions < 0).any():
-            unknown = listing(np.array(names)[positions < 0])
-            audit.warnings.append(f"`{setting}` names samples that no assay has: {unknown}.")
+            unknown = np.array(names)[positions < 0]
+            audit.warnings.append(note("unknown_samples", setting=setting, samples=unknown))
         return np.isin(np.arange(len(keep)), positions)
 
     if choice.include is not None:
-        leave_out(~listed(choice.include, "samples.include"), "not in `samples.include`")
+        leave_out(~listed(choice.include, "samples.include"), note("dropped_not_included"))
     if choice.exclude:
-        leave_out(listed(choice.exclude, "samples.exclude"), "in `samples.exclude`")
+        leave_out(listed(choice.exclude, "samples.exclude"), note("dropped_excluded"))
     for header, wanted in sorted(choice.where.items()):
         values = clinical.column(table, header, "samples.where")
+        if not matches(values, wanted).any():
+            raise InputError(
+                f"No sample is left, as none has {header} {listing(wanted)}; the column holds "
+                f"{listing(sorted(values.dropna().unique()))}. Correct `samples.where`."
+            )
         for value in wanted:
             if not matches(values, [value]).any():
-                audit.warnings.append(
-                    f"No sample has {header} {value!r}, which `samples.where` names."
-                )
-        known = listing(sorted(values.dropna().unique()))
-        leave_out(
-            ~matches(values, wanted), f"outside `samples.where` on {header} (which holds {known})"
-        )
+                audit.warnings.append(note("where_value_absent", variable=header, values=value))
+        leave_out(~matches(values, wanted), note("dropped_where", variable=header))
     if choice.patient:
         patients = clinical.column(table, choice.patient, "samples.patient")[keep].dropna()
         fullest = (
             present.loc[patients.index].sum(axis=1).sort_values(ascending=False, kind="stable")
         )
         repeats = patients[fullest.index].duplicated()
-        leave_out(keep.index.isin(repeats.index[repeats]), "a further sample of one patient")
+        leave_out(keep.index.isin(repeats.index[repeats]), note("dropped_repeat"))
     return keep.to_numpy()
 
 
@@ -150,15 +157,11 @@ def presence(index: SampleIndex, columns: Mapping[str, pd.Series]) -> pd.DataFra
 
 def report_presence(present: pd.DataFrame, audit: Audit) -> None:
     """Say who is in which assay."""
-    audit.note(
-        "Samples", f"{len(present):,} samples, {present.all(axis=1).sum():,} with every assay."
-    )
+    complete = present.all(axis=1).sum()
+    audit.note("Samples", note("samples_counted", n=len(present), n_complete=complete))
     for name, has in present.items():
-        absent = f"; missing for {listing(present.index[~has])}" if not has.all() else ""
-        audit.note("Samples", f"{name}: {has.sum():,} samples{absent}.")
+        code = "assay_samples" if has.all() else "assay_samples_missing"
+        audit.note("Samples", note(code, assay=name, n=has.sum(), samples=present.index[~has]))
     alone = present.sum(axis=1) == 1
     if present.shape[1] > 1 and alone.mean() > 0.5:
-        audit.warnings.append(
-            f"{alone.sum():,} of {len(present):,} samples are in one assay only. If that is not "
-            "so, the files spell their names differently."
-        )
+        audit.warnings.append(note("samples_in_one_assay", n=alone.sum(), n_samples=len(present)))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
 from raypipe.io.matrix import SAMPLE_HEADERS
 from raypipe.io.tables import find_column
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 
 MAX_CLUSTERS = 50
 _MAX_NUMBER, _MAX_NAME = 999, 60
@@ -55,10 +54,11 @@ class UserClusters:
         """Return which of the samples to `keep` have a cluster. None is made up for the others."""
         omitted = self._labels.index[keep & self._labels.isna()]
         if len(omitted):
-            self._audit.drop(omitted, "without a cluster in `clusters`")
+            self._audit.drop(omitted, note("dropped_no_cluster"))
             self._audit.warnings.append(
-                f"`clusters` gives no cluster to {len(omitted):,} of {keep.sum():,} samples, "
-                f"which are left out: {listing(omitted)}."
+                note(
+                    "samples_without_cluster", n=len(omitted), n_samples=keep.sum(), samples=omitted
+                )
             )
         keep = keep & self._labels.notna().to_numpy()
         distinct = self._categories(keep).unique()
@@ -90,7 +90,10 @@ def _natural(label: str) -> str:
 
 
 def read_signatures(
-    source: Any, genes: GeneIndex, assays: Mapping[str, Assay], audit: Audit
+    source: files.Source | Mapping[str, Sequence[str]],
+    genes: GeneIndex,
+    assays: Mapping[str, Assay],
+    audit: Audit,
 ) -> dict[str, list[str]]:
     """Return the genes of each signature that has a measured one, spelt as in `Assay.genes`."""
     name = "`signatures`" if isinstance(source, Mapping) else files.describe(source)
@@ -108,9 +111,6 @@ def read_signatures(
             "both, or set `annotation.genes: hgnc` to translate between symbols and IDs."
         )
     if not found.all():
-        audit.warnings.append(
-            f"No gene of the signature(s) {listing(found.index[found == 0])} is measured, so they "
-            "are left out."
-        )
+        audit.warnings.append(note("signatures_not_measured", pathways=found.index[found == 0]))
     kept = sets[sets["set"].map(found) > 0].groupby("set")["gene"]
     return {str(signature): members.tolist() for signature, members in kept}

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+from typing import Self, TypedDict
 
 import pandas as pd
 
 from raypipe.io import files
-from raypipe.notes import Keep, Note, as_json, listing
+from raypipe.notes import Keep, Note, as_json, note
 from raypipe.storage.records import Findings, Parts, Record, Stored
 
 SECTIONS = ("Samples", "Assays", "Dropped", "Pathways", "Clinical data", "Checks")
@@ -23,6 +23,14 @@ class InputFile:
     licence: str | None = None
 
 
+class Dropped(TypedDict):
+    """A sample that was left out of one assay or, with None, of the cohort."""
+
+    sample: str | None
+    assay: str | None
+    reason: Note
+
+
 @dataclass
 class Audit(Record):
     """Findings about a cohort. Ingestion fills it in as it goes.
@@ -34,27 +42,38 @@ class Audit(Record):
     notes
         By section, one of `SECTIONS`.
     dropped
-        Every sample that was left out, as ``sample``, ``assay`` (None for all) and ``reason``.
+        Every sample that was left out.
     sample_assays
         Which assays each sample of the cohort has.
+    spellings
+        Every other name that the input gives a sample of the cohort, and that sample.
     """
 
     warnings: list[Note] = field(default_factory=list)
     inputs: list[InputFile] = field(default_factory=list)
     notes: dict[str, list[Note]] = field(default_factory=dict)
-    dropped: list[dict[str, str | None]] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
     sample_assays: pd.DataFrame = field(default_factory=pd.DataFrame)
+    spellings: dict[str, str] = field(default_factory=dict)
 
     def note(self, section: str, finding: Note) -> None:
         """Add a finding that needs no action."""
         self.notes.setdefault(section, []).append(finding)
 
-    def drop(self, samples: Iterable[str], reason: str, *, assay: str | None = None) -> None:
+    def drop(self, samples: Iterable[str], reason: Note, *, assay: str | None = None) -> None:
         """Record samples that are left out of one assay, or of the cohort."""
         if names := sorted(samples):
-            self.dropped += [{"sample": name, "assay": assay, "reason": reason} for name in names]
-            where = f"{assay}: " if assay else ""
-            self.note("Dropped", f"{where}{len(names):,} sample(s), {reason}: {listing(names)}.")
+            self.dropped += [Dropped(sample=name, assay=assay, reason=reason) for name in names]
+            finding = note("samples_dropped", n=len(names), reason=reason, samples=names)
+            self.note(
+                "Dropped", note("about_assay", assay=assay, finding=finding) if assay else finding
+            )
+
+    @property
+    def dropped_table(self) -> pd.DataFrame:
+        """The samples that were left out, with each reason in words."""
+        rows = [(row["sample"], row["assay"], str(row["reason"])) for row in self.dropped]
+        return pd.DataFrame(rows, columns=["sample", "assay", "reason"], dtype="string")
 
     def record(self, source: files.Source, *, name: str = "", licence: str | None = None) -> None:
         """Record a file that was read, with its hash."""
@@ -82,19 +101,26 @@ class Audit(Record):
             warnings=[warning.withheld(keep) for warning in self.warnings],
             notes={title: [n.withheld(keep) for n in notes] for title, notes in self.notes.items()},
             dropped=[
-                row if keep("samples", row["sample"] or "") else {**row, "sample": None}
+                Dropped(
+                    sample=row["sample"] if keep("samples", row["sample"] or "") else None,
+                    assay=row["assay"],
+                    reason=row["reason"].withheld(keep),
+                )
                 for row in self.dropped
             ],
+            spellings={
+                typed: sample for typed, sample in self.spellings.items() if keep("samples", sample)
+            },
         )
 
     def to_parts(self) -> Parts:
         """Return the audit as tables and JSON values."""
-        dropped = pd.DataFrame(self.dropped, columns=["sample", "assay", "reason"], dtype="string")
-        tables = {"sample_assays": self.sample_assays, "dropped": dropped}
+        tables = {"sample_assays": self.sample_assays, "dropped": self.dropped_table}
         return Findings(tables, warnings=self.warnings).to_parts() | {
             "inputs": [asdict(file) for file in self.inputs],
             "notes": as_json(self.notes),
-            "dropped": self.dropped,
+            "dropped": as_json(self.dropped),
+            "spellings": self.spellings,
         }
 
     @classmethod
@@ -105,6 +131,12 @@ class Audit(Record):
             findings.warnings,
             [InputFile(**file) for file in parts["inputs"]],
             {title: list(map(Note.from_json, notes)) for title, notes in parts["notes"].items()},
-            list(parts["dropped"]),
+            [
+                Dropped(
+                    sample=row["sample"], assay=row["assay"], reason=Note.from_json(row["reason"])
+                )
+                for row in parts["dropped"]
+            ],
             findings.tables["sample_assays"],
+            dict(parts.get("spellings", {})),
         )

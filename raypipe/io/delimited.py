@@ -22,6 +22,8 @@ from raypipe.io.numbers import is_missing, is_number
 COMMENT = ("#", "!", "```")
 HEAD_ROWS = 300
 _PROBE_COLUMNS = 2_000
+_FIRST_BLOCK = 2**22
+_BLOCK = 2**19
 
 
 @dataclass(frozen=True)
@@ -175,10 +177,6 @@ def as_block(rows: Iterable[list[str]], width: int, name: str, pad: bool) -> Blo
     return Block(pa.array(cells, pa.string()), width)
 
 
-_FIRST_BLOCK = 2**22
-_BLOCK = 2**19
-
-
 def _whole_rows(stream: IO[str], size: int, name: str) -> str:
     """Read about `size` characters, up to the end of a row."""
     text = stream.read(size) + _line(stream, name)
@@ -235,33 +233,19 @@ def open_delimited(stream: IO[str], name: str) -> Table:
 def _split_regular(text: str, separator: str, width: int) -> Block | None:
     """Split rows that all have `width` cells, and quotes only around whole cells; else None.
 
-    With its separators and quotes deleted, the text is the data of an Arrow array as it stands.
-    That is twice as fast as a CSV parser, which builds an array for every column.
+    Arrow's CSV reader builds an array for every column, which takes three times as long on a table
+    with a column for each gene.
     """
-    if "\0" in text or (separator == " " and "  " in text):
+    if separator == " " and "  " in text:
         return None
-    raw = bytearray(text.strip("\n") + "\n", "utf-8")
-    data = np.frombuffer(raw, np.uint8)
-    is_end = (data == ord(separator)) | (data == ord("\n"))
-    ends = np.flatnonzero(is_end)
-    quotes = np.flatnonzero(data == ord('"')) if '"' in text else ends[:0]
-    if len(quotes) % 2 or not (is_end[quotes[::2] - 1].all() and is_end[quotes[1::2] + 1].all()):
+    rows = pc.split_pattern(pa.array(text.strip("\n").split("\n")), separator)
+    if (rows.value_lengths().to_numpy() != width).any():
         return None
-    cell_of_quote = np.searchsorted(ends, quotes)
-    doomed = f'{separator}\n"'
-    if quoted_ends := (cell_of_quote[::2] != cell_of_quote[1::2]).any():
-        ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
-        cell_of_quote, doomed = np.searchsorted(ends, quotes), '\0"'
-    is_last = data[ends] == ord("\n")
-    if len(ends) != width * is_last.sum() or not is_last[width - 1 :: width].all():
-        return None
-    if quoted_ends:
-        data[ends] = 0
-
-    offsets = np.zeros(len(ends) + 1, np.int32)
-    np.subtract(ends, np.arange(len(ends)), out=offsets[1:], casting="same_kind")
-    if len(quotes):
-        runs = np.diff(cell_of_quote, prepend=0, append=len(ends))
-        offsets[1:] -= np.repeat(np.arange(len(runs), dtype=np.int32), runs)
-    content = pa.py_buffer(raw.translate(None, doomed.encode()))
-    return Block(pa.StringArray.from_buffers(len(ends), pa.py_buffer(offsets), content), width)
+    cells = rows.flatten()
+    if '"' in text:
+        quoted = pc.and_(pc.starts_with(cells, '"'), pc.ends_with(cells, '"'))
+        inside = pc.count_substring(cells.filter(quoted), '"').to_numpy()
+        if (inside != 2).any() or inside.sum() != text.count('"'):
+            return None
+        cells = pc.ascii_trim(cells, '"')
+    return Block(cells, width)

@@ -82,7 +82,7 @@ def require_expansion(name: str, packed: int, unpacked: int) -> None:
 
 @contextmanager
 def reading(uri: str) -> Iterator[None]:
-    """Claim whatever goes wrong while `uri` is read into a message that names it."""
+    """Turn whatever goes wrong while `uri` is read into a message that names it."""
     name = redact(uri)
     try:
         yield

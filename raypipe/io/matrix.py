@@ -18,8 +18,9 @@ from raypipe.errors import InputError
 from raypipe.io import files
 from raypipe.io.delimited import Block, Table, is_text_row, label_key
 from raypipe.io.files import Source
-from raypipe.io.numbers import NotANumber, NumberReader, blank_out, is_missing, is_number
+from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number
 from raypipe.io.tables import Sheet, as_text, load_frame, open_table
+from raypipe.notes import Note, note
 
 # Headers of columns that name or describe a row, best name first, as `label_key` spells them.
 FEATURE_HEADERS = (
@@ -42,6 +43,7 @@ _SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "
 _TOTALS = r"(?i)(grand )?totals?:?|sum:?"
 _PROBE_ROWS = 50
 MAX_VALUE = 1e15
+EXTENSIONS = (".h5ad", ".h5mu")
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ class Matrix:
     corner: str = ""
     second_names: pd.Index | None = None
     features_in_rows: bool | None = None
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    warnings: list[Note] = field(default_factory=list)
 
     def transposed(self) -> Self:
         """Swap rows and columns, without a copy."""
@@ -113,7 +115,7 @@ class _Roles:
 
     names: list[int]
     values: list[int]
-    warnings: list[str]
+    warnings: list[Note]
 
 
 def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name: str) -> _Roles:
@@ -151,7 +153,7 @@ def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name:
             f"{name}: this is not a matrix of numbers, as {found}. Give a table with names in its "
             "first row and column and numbers elsewhere, separated by tabs, commas or semicolons."
         )
-    warnings = [f"{name}: column {c!r} holds text, not numbers, and was left out." for c in ignored]
+    warnings = [note("text_column", file=name, values=column) for column in ignored]
     return _Roles(names, values, warnings)
 
 
@@ -190,16 +192,17 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
     else:
         roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
     numeric = np.isin(np.arange(first.width), roles.values)
+    headers = [table.columns[i] for i in roles.values]
     reader, buffer, names = NumberReader(), bytearray(), []
     n_rows = 0
     for block in chain([first], blocks):
         n_rows += len(block)
         files.require_size(table.name, n_rows, len(roles.values), max_rows=files.MAX_FEATURES)
         names.append([block.column(i) for i in roles.names])
-        cells = blank_out(block.cells, np.tile(~numeric, len(block)))
-        values = _read_cells(reader, cells, names[-1][0], table.columns, table.name)
+        cells = block.cells.filter(np.tile(numeric, len(block)))
+        values = _read_cells(reader, cells, names[-1][0], headers, table.name)
         with np.errstate(over="ignore"):
-            buffer += values.astype(dtype).compress(numeric, axis=1).data  # Grows in place.
+            buffer += values.astype(dtype).data  # Grows in place.
     labels = [pd.Index(_labels(pa.concat_arrays(pieces))) for pieces in zip(*names, strict=True)]
     values = np.frombuffer(buffer, dtype).reshape(n_rows, -1)
     matrix = _assemble(table.name, table.columns, roles, labels, values)
@@ -297,7 +300,7 @@ def tidy(matrix: Matrix) -> Matrix:
         for last in np.flatnonzero(keep)[-1:]:
             if re.fullmatch(_TOTALS, labels[last]):
                 keep[last] = False
-                matrix.notes.append(f"the totals, {labels[last]!r}, were left out.")
+                matrix.notes.append(note("totals_left_out", values=labels[last]))
         kept.append(keep)
     rows, columns = kept
     if not (rows.all() and columns.all()):
@@ -319,9 +322,6 @@ def tidy(matrix: Matrix) -> Matrix:
             "or give the values as they were before a logarithm."
         )
     return matrix
-
-
-EXTENSIONS = (".h5ad", ".h5mu")
 
 
 @contextmanager

@@ -37,30 +37,13 @@ def _trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(cells.fill_null(""))
 
 
-def blank_out(cells: pa.Array, unwanted: np.ndarray) -> pa.Array:
-    """Return the cells with the `unwanted` ones null, without copying their text."""
-    keep = np.r_[np.zeros(cells.offset, bool), ~unwanted]
-    validity, *content = cells.buffers()
-    bits = np.packbits(keep, bitorder="little")
-    if validity is not None:
-        bits &= np.frombuffer(validity, np.uint8, len(bits))
-    buffers = [pa.py_buffer(bits), *content]
-    return pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)
-
-
 def _cast(cells: pa.Array) -> np.ndarray | None:
     """Convert cells that are plain numbers, empty or NA; return None if there is any other."""
-    _, offsets, content = cells.buffers()
-    offsets = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
-    lengths = np.diff(offsets)
-    gaps = lengths == 0
-    text = np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]]
-    at = np.flatnonzero(text[:-1] == ord("N"))
-    at = (at[text[at + 1] == ord("A")] + offsets[0]).astype(np.int32)
-    holders = np.searchsorted(offsets, at, "right") - 1
-    gaps[holders[(offsets[holders] == at) & (lengths[holders] == 2)]] = True
+    gaps = pc.is_in(cells, pa.array(["", "NA"]))
+    if gaps.true_count:
+        cells = pc.if_else(gaps, None, cells)
     try:
-        return pc.cast(blank_out(cells, gaps), pa.float64()).to_numpy(zero_copy_only=False)
+        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
 

@@ -30,6 +30,9 @@ from raypipe.io.delimited import (
 from raypipe.io.files import Source
 from raypipe.io.numbers import NotANumber, NumberReader
 
+WORKBOOKS = (".xlsx", ".xlsm")
+PARQUET = (".parquet", ".pq")
+MAX_TEXT_CELLS = 100_000_000
 MAX_WORKBOOK = 2**30
 _SHEET_ROWS = 2**20
 _BLOCK_ROWS = 2_000
@@ -107,11 +110,6 @@ def _cell_text(cell: object) -> str:
     if isinstance(cell, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(cell)):
         return f"{cell}0"
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
-
-
-WORKBOOKS = (".xlsx", ".xlsm")
-PARQUET = (".parquet", ".pq")
-MAX_TEXT_CELLS = 100_000_000
 
 
 def find_column(columns: Iterable[str], candidates: Iterable[str]) -> str | None:

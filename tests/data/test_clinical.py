@@ -31,7 +31,7 @@ def test_values_are_read_as_clinicians_write_them(read):
     assert clinical["arm"].dropna().tolist() == ["None", "Café", "Café", "Café"]
     expected = [[1200, 1], [300, 0], [450, 1], [np.nan] * 2, [np.nan] * 2]
     np.testing.assert_array_equal(ingested.outcomes.endpoints["OS"], expected)
-    assert any("negative" in warning and "P03" in warning for warning in ingested.audit.warnings)
+    assert any("negative" in text and "P03" in text for text in map(str, ingested.audit.warnings))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,9 @@ def test_samples_can_be_chosen(read, choice, kept):
 
 
 def test_a_misspelt_exclusion_is_reported(read):
-    assert any("P99" in warning for warning in read(samples={"exclude": ["P99"]}).audit.warnings)
+    assert any(
+        "P99" in str(warning) for warning in read(samples={"exclude": ["P99"]}).audit.warnings
+    )
 
 
 @pytest.mark.parametrize(

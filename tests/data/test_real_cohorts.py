@@ -59,7 +59,7 @@ def test_public_cohorts_are_read_as_they_are(real_data, read, folder, assays, cl
     assert ingested.cohort.assays[next(iter(assays))].recipe.scale == scale
     assert len(ingested.cohort.pathways) > 50
     assert ingested.outcomes.clinical.notna().any(axis=1).all()
-    assert not any("look" in warning or "sex" in warning for warning in ingested.audit.warnings)
+    assert not any("look" in text or "sex" in text for text in map(str, ingested.audit.warnings))
 
 
 def test_brca_has_lost_its_gene_names(read):
@@ -83,4 +83,4 @@ def test_the_slip_in_the_published_lung_matrix_is_caught(real_data, ingest):
 
     (warning,) = ingest(assays, annotation={"probes": probes}).audit.warnings
 
-    assert warning.startswith("The sample names of methylation look shifted by 1")
+    assert str(warning).startswith("The sample names of methylation look shifted by 1")

@@ -24,7 +24,7 @@ def table(labels, samples=SAMPLES, header="cluster"):
 def test_own_numbers_are_kept_and_other_labels_become_names(ingest, matrix, labels, numbers, names):
     read = ingest(matrix(), clusters=table(labels * 4).sample(frac=1, random_state=0))
 
-    assert read.partition["clusters"].tolist() == numbers * 4
+    assert read.partition.clusters.tolist() == numbers * 4
     assert read.names == names
 
 
@@ -34,7 +34,7 @@ def test_a_series_a_results_table_and_a_lone_column_are_all_partitions(ingest, m
     sources = [pd.Series(labels, SAMPLES), write("c.tsv", results), table(labels, header="pam50")]
 
     for source in sources:
-        assert ingest(matrix(), clusters=source).partition["clusters"].tolist() == labels
+        assert ingest(matrix(), clusters=source).partition.clusters.tolist() == labels
 
 
 def test_neither_clusters_nor_signatures_change_the_cohort(ingest, matrix):
@@ -53,7 +53,9 @@ def test_omitted_samples_are_left_out_and_strangers_ignored_both_by_name(ingest,
     assert read.cohort.samples == SAMPLES[:10]
     assert read.names == {1: "a", 2: "b"}
     assert [row["sample"] for row in read.audit.dropped] == ["P10", "P11"]
-    assert all(any(name in text for text in read.audit.warnings) for name in ("P10, P11", "Q7"))
+    assert all(
+        any(name in str(text) for text in read.audit.warnings) for name in ("P10, P11", "Q7")
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,8 +82,8 @@ def test_signatures_are_spelt_as_the_assays_spell_genes(ingest, matrix, write):
     for source in (gmt, {"immune": ["cd8a", "SEPT2", "GZMB"], "absent": "NOPE"}):
         read = ingest(genes, signatures=source)
 
-        assert read.signatures == {"sets": {"immune": ["CD8A", "GZMB", "SEPTIN2"]}}
-        assert any("absent" in warning for warning in read.audit.warnings)
+        assert read.signatures.sets == {"immune": ["CD8A", "GZMB", "SEPTIN2"]}
+        assert any("absent" in str(warning) for warning in read.audit.warnings)
 
 
 @pytest.mark.parametrize("signatures", [{"s": ["925"]}, {"s": []}])
