@@ -27,18 +27,17 @@ from raypipe.pipeline.reading import (
     Check,
     StudySource,
     Uri,
+    clustering_estimate,
     hash_study,
     read,
     settings_of,
     terminal,
 )
-from raypipe.pipeline.result import Result, load
+from raypipe.pipeline.result import Result, classifier_of, load
 from raypipe.pipeline.runner import Plan, carry_out, require_usable
-from raypipe.pipeline.versions import follow, load_overridden, stands, unchanged
+from raypipe.pipeline.versions import add_version, is_current_and_whole, load_overridden, unchanged
 from raypipe.prediction import stage
 from raypipe.prediction.classifier import Classifier, from_bytes, to_bytes
-from raypipe.reporting.anonymity import anonymised
-from raypipe.reporting.page import REPORT, draw
 from raypipe.reporting.source import Source
 from raypipe.storage.artifacts import checksum
 from raypipe.storage.location import Location
@@ -47,45 +46,103 @@ from raypipe.storage.status import PRUNE, StatusWriter
 
 
 def check(study: StudySource, **overrides: Any) -> Check:
-    """Read and audit a study, and estimate what running it costs. Nothing is fitted."""
+    """Read and audit a study, and estimate what running it costs. Nothing is fitted.
+
+    Parameters
+    ----------
+    study
+        A study file, a cBioPortal folder, or a mapping of the same keys in which any table may be a
+        data frame.
+    overrides
+        Keys of the study file, such as ``k=4`` or ``**{"pathme.evaluations": 12}``.
+
+    Returns
+    -------
+    The audit and the estimate. Print it for the text of ``raypipe check``.
+
+    Examples
+    --------
+    >>> from raypipe.data.simulate import simulate
+    >>> study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    >>> print(raypipe.check(study))
+    Samples
+      40 samples...
+    """
     study = load_study(study, overrides)
     return read(study, hash_study(study)).check
 
 
 def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) -> Result:
-    """Find the subtypes of a study. Run again, it takes up whatever is finished under `out`.
+    """Find the subtypes of a cohort, and write their tables and the report.
+
+    Run again, it takes up whatever is finished under `out`. With other settings it adds a version
+    there, in which the subtypes keep their numbers.
 
     Parameters
     ----------
     study
-        A study file, a cBioPortal folder, or a mapping in which any table may be a data frame.
+        A study file, a cBioPortal folder, or a mapping of the same keys in which any table may be a
+        data frame.
+    out
+        The folder or ``s3://`` prefix to write to.
+    quiet
+        Print no progress.
     overrides
         Keys of the study file, such as ``k=4`` or ``**{"pathme.evaluations": 12}``.
+
+    Returns
+    -------
+    The result, whose files are also in ``out/results``.
+
+    Examples
+    --------
+    >>> from raypipe.data.simulate import simulate
+    >>> study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    >>> result = raypipe.run(study, "out", protocol="quick", quiet=True)
+    >>> result.summary["k"], result.summary["verdict"]
+    (2, 'distinct')
     """
     output, console = Output(out), terminal(quiet)
-    turn = output.turn()
+    claim = output.claim()
     study, remembered = load_overridden(study, overrides)
     require_usable(output, "run")
     reading = read(study, hash_study(study))
     console.print(str(reading.check))
-    return follow("run", reading, remembered, output, turn, console)
+    return add_version("run", reading, remembered, output, claim, console)
 
 
 def cluster(
     matrix: Uri | pd.DataFrame, out: Uri, *, quiet: bool = False, **overrides: Any
 ) -> Result:
-    """Cluster any table with samples in rows by consensus sparse NMF.
+    """Cluster any table by consensus sparse NMF.
 
     Parameters
     ----------
+    matrix
+        A file or a data frame, with samples in rows.
+    out
+        The folder or ``s3://`` prefix to write to.
+    quiet
+        Print no progress.
     overrides
         Settings such as `k`, `beta`, `runs`, `permutations`, `protocol` and `engine`.
+
+    Returns
+    -------
+    The result, with the clusters and the verdict on them.
+
+    Examples
+    --------
+    >>> scores = raypipe.load("out").scores.set_index("sample")
+    >>> result = raypipe.cluster(scores, "nmf", k=2, protocol="quick", quiet=True)
+    >>> result.clusters["cluster"].nunique()
+    2
     """
     settings, output = validate(ClusterSettings, overrides, "cluster settings"), Output(out)
     require_usable(output, "cluster")
     table = read_sample_table(matrix)
     name = files.describe(matrix if isinstance(matrix, pd.DataFrame) else os.fspath(matrix))
-    candidate_ks(len(table), settings, source=name)
+    ks = candidate_ks(len(table), settings, source=name)
     values = table.to_numpy()
     if not np.ptp(values, axis=0).any():
         raise InputError(f"{name}: all rows are the same, so there is nothing to cluster.")
@@ -93,15 +150,45 @@ def cluster(
     embedded = Embedding.of(list(table.index), Embedded(list(table.columns), values, values))
     given = ingestion(output.store, "embedding", embedded)
     clustering = computation(output.store, TABLE_STAGE, {"embedding": given.output}, settings)
-    summary = blank_summary(len(table), Settings(**dict(settings), clusterer="snmf"))
-    plan = Plan("cluster", [given, clustering], settings, summary, {})
+    by_nmf = Settings(**dict(settings), clusterer="snmf")
+    summary, cost = (
+        blank_summary(len(table), by_nmf),
+        clustering_estimate(len(values), values.shape[1], ks, by_nmf),
+    )
+    plan = Plan("cluster", [given, clustering], settings, summary, {}, cpu_seconds=cost.cpu_seconds)
     return carry_out(plan, output, terminal(quiet))
 
 
 def match(
     run: Uri, study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any
 ) -> Result:
-    """Rate the samples of `study`, usually cell lines, as models of the tumours of `run`."""
+    """Rate cell lines as models of the tumours of a run, and give each a subtype.
+
+    Parameters
+    ----------
+    run
+        The output of `run`.
+    study
+        The cell lines, given as for `run`.
+    out
+        The folder or ``s3://`` prefix to write to.
+    quiet
+        Print no progress.
+    overrides
+        Keys of the study file, such as ``k=4`` or ``**{"pathme.evaluations": 12}``.
+
+    Returns
+    -------
+    The result. Its `matches` has a row for each line.
+
+    Examples
+    --------
+    >>> from raypipe.data.simulate import simulate
+    >>> study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    >>> lines = {"assays": {"expression": study["assays"]["expression"].iloc[:, :8]}}
+    >>> len(raypipe.match("out", lines, "lines", quiet=True).matches)
+    8
+    """
     from raypipe.cell_lines import stage
 
     fitted, output, console = load(run).version, Output(out), terminal(quiet)
@@ -129,7 +216,26 @@ def match(
 
 
 def demo(out: Uri, *, quiet: bool = False, **overrides: Any) -> Result:
-    """Write a simulated cohort and its study.yaml to `out`, and run it there."""
+    """Write a simulated cohort and its study.yaml to `out`, and run it there.
+
+    Parameters
+    ----------
+    out
+        The folder or ``s3://`` prefix to write to.
+    quiet
+        Print no progress.
+    overrides
+        Keys of the study file, such as ``k=4`` or ``**{"pathme.evaluations": 12}``.
+
+    Returns
+    -------
+    The result, as from `run`.
+
+    Examples
+    --------
+    >>> raypipe.demo("demo", method="pca", protocol="quick", quiet=True).summary["n_samples"]
+    150
+    """
     from raypipe.data.simulate import simulate
 
     output = Output(out)
@@ -145,32 +251,68 @@ def demo(out: Uri, *, quiet: bool = False, **overrides: Any) -> Result:
 def predict(
     run: Uri, study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any
 ) -> Result:
-    """Give each sample of `study` a subtype of `run`, or the reason for none. Ray is not used.
+    """Give each sample of a study a subtype of a run, or the reason for none. Ray is not used.
 
     Parameters
     ----------
     run
-        The output of `raypipe.run`, or the file that `export` wrote.
+        The output of `run`, or the file that `export` wrote.
     study
-        As for `raypipe.run`. With endpoints or labels, the calls are also set against them.
+        The new samples, given as for `run`. With endpoints or labels, the calls are also set
+        against those.
+    out
+        The folder or ``s3://`` prefix to write to.
+    quiet
+        Print no progress.
+    overrides
+        Keys of the study file, such as ``k=4`` or ``**{"pathme.evaluations": 12}``.
+
+    Returns
+    -------
+    The result. Its `clusters` has a row for each sample.
+
+    Examples
+    --------
+    >>> from raypipe.data.simulate import simulate
+    >>> study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    >>> calls = raypipe.predict("out", study, "calls", quiet=True).clusters
+    >>> int(calls["cluster"].nunique())
+    2
     """
     classifier, output, console = _open(run), Output(out), terminal(quiet)
     require_usable(output, "predict")
     study = load_study(study, overrides)
-    newcomers, parts = stage.predict(classifier, study)
-    console.print("\n".join(newcomers.audit.lines()))
+    query, prediction = stage.predict(classifier, study)
+    console.print("\n".join(query.audit.lines()))
     settings, store = settings_of(study), output.store
     steps = [
-        ingestion(store, "outcomes", newcomers.outcomes),
-        ingestion(store, "audit", replace(newcomers.audit, sample_assays=newcomers.sample_assays)),
-        ingestion(store, "prediction", parts),
+        ingestion(store, "outcomes", query.outcomes),
+        ingestion(store, "audit", replace(query.audit, sample_assays=query.sample_assays)),
+        ingestion(store, "prediction", prediction),
     ]
-    record = {"run": classifier.name, "inputs": [asdict(file) for file in newcomers.audit.inputs]}
+    record = {"run": classifier.name, "inputs": [asdict(file) for file in query.audit.inputs]}
     return carry_out(Plan("predict", steps, settings, {}, record), output, console)
 
 
 def export(run: Uri, out: Uri) -> str:
-    """Write the classifier of `run` as the one file `out`, and return where it lies."""
+    """Save a run's classifier as one file, which holds no patient's name or measurements.
+
+    Parameters
+    ----------
+    run
+        The output of `run`.
+    out
+        The file to write. One that exists is not replaced.
+
+    Returns
+    -------
+    The file's address, which `predict` takes in place of the run.
+
+    Examples
+    --------
+    >>> raypipe.export("out", "classifier.parquet")
+    '...classifier.parquet'
+    """
     content, uri = to_bytes(_open(run)), Location.of(out).uri
     folder, _, name = uri.rpartition("/")
     place = Location(folder)
@@ -191,7 +333,7 @@ def _open(run: Uri) -> Classifier:
             f"{os.fspath(run)} holds the results of `raypipe {version.record['command']}`, and no "
             "classifier. Give the output of `raypipe run`, or the file from `raypipe export`."
         )
-    return Result(version).classifier()
+    return classifier_of(Result(version))
 
 
 def report(
@@ -200,22 +342,36 @@ def report(
     out: str | os.PathLike[str] | None = None,
     anonymous: bool = False,
 ) -> str:
-    """Write the page of a result, and return its address. No file is ever replaced.
+    """Draw the report of a result again, from what it stored. No file is ever replaced.
 
     Parameters
     ----------
+    run
+        The output of any command that writes a report.
     out
         The file to write, or its folder. By default it is under ``reports/`` in the run's output,
         unless the page is the very one that belongs in ``results/``.
     anonymous
         Leave out identifiers, paths and all that tells of a single patient.
+
+    Returns
+    -------
+    The page's address.
+
+    Examples
+    --------
+    >>> raypipe.report("out", anonymous=True)
+    '...report-anonymous.html'
     """
+    from raypipe.reporting.anonymity import anonymised
+    from raypipe.reporting.page import REPORT, draw  # matplotlib is slow to import.
+
     version, output = load(run).version, Output(run)
     source = Source.of(version)
     drawn = draw(anonymised(source) if anonymous else source)
     page = drawn.html.encode()
     for warning in drawn.warnings:
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(str(warning), stacklevel=2)
     stem = "report-anonymous" if anonymous else "report"
     if out is not None:
         uri = Location.of(out).uri
@@ -231,40 +387,81 @@ def report(
 
 
 def refresh(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) -> Result:
-    """Redo what has changed since the current version under `out`, keeping its subtypes' numbers.
+    """Bring a run up to date with its study, as a new version. The subtypes keep their numbers.
 
-    An empty output gets a first run.
+    Only what has changed is redone, and an empty output gets a first run.
 
     Parameters
     ----------
+    study
+        A study file, a cBioPortal folder, or a mapping of the same keys in which any table may be a
+        data frame.
+    out
+        The folder or ``s3://`` prefix to write to.
+    quiet
+        Print no progress.
     overrides
         As for `run`. Settings that were overridden for the current version stay so.
+
+    Returns
+    -------
+    The current result. ``summary["refresh"]`` says what has changed.
+
+    Examples
+    --------
+    >>> from raypipe.data.simulate import simulate
+    >>> study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    >>> first = raypipe.refresh(study, "nightly", method="pca", protocol="quick", quiet=True)
+    >>> study["samples"] = {"exclude": ["P07"]}
+    >>> raypipe.refresh(study, "nightly", quiet=True).summary["refresh"]["withdrawn"]
+    1
     """
     output, console = Output(out), terminal(quiet)
     require_usable(output, "run")
-    turn, latest = output.turn(), output.latest()
+    claim, latest = output.claim(), output.latest()
     study, remembered = load_overridden(study, overrides, latest)
     hashes = hash_study(study)
-    if latest and latest.record.get("request") == hashes.request and stands(latest, output):
+    if (
+        latest
+        and latest.record.get("request") == hashes.request
+        and is_current_and_whole(latest, output)
+    ):
         return unchanged(latest, output, console)
     reading = read(study, hashes)
     console.print(str(reading.check))
-    return follow("refresh", reading, remembered, output, turn, console)
+    return add_version("refresh", reading, remembered, output, claim, console)
 
 
 def prune(run: Uri) -> Pruned:
-    """Remove every version but the current one, and all traces of people outside its cohort."""
+    """Remove every version but the current one, and all traces of people outside its cohort.
+
+    This cannot be undone.
+
+    Parameters
+    ----------
+    run
+        The output of `run`.
+
+    Returns
+    -------
+    What was removed, and which files of your own were left for you to check.
+
+    Examples
+    --------
+    >>> raypipe.prune("out").n_samples
+    40
+    """
     output, result = Output(run), load(run)
-    version, turn = result.version, output.turn(reads_input=False)
+    version, claim = result.version, output.claim(reads_input=False)
     if version.record["command"] != "run":
         raise InputError(
             f"{output.root.uri} holds the results of `raypipe {version.record['command']}`, and "
             "only a run can be pruned. Delete this output, and make it again without the patient."
         )
-    if plan := without_outsiders(result, turn._replace(follows=version.name)):
+    if plan := without_outsiders(result, claim._replace(follows=version.name)):
         version = carry_out(plan, output, terminal(quiet=True)).version
     with StatusWriter(output.store, PRUNE):
-        if not stands(version, output):
+        if not is_current_and_whole(version, output):
             raise StorageError(
                 f"The current version of {output.root.uri} has just changed or is damaged, so "
                 "nothing was removed. Refresh it, then prune again."

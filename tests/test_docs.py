@@ -1,27 +1,28 @@
 import ast
+import doctest
+import importlib.util
+import inspect
 import pkgutil
 import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
-from typing import get_args
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pytest
 import typer
 import yaml
 from typer.testing import CliRunner
 
 import raypipe
+from raypipe import api
 from raypipe.cli import app
-from raypipe.config import Method, Settings
 from raypipe.config.study import load_study
 from raypipe.data.simulate import simulate
 from raypipe.embedding.stage import METHODS
-from raypipe.execution.work import Work
-from tests.support.planted import cohort_of
+from raypipe.pipeline import comparison
+from raypipe.pipeline import result as results
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -83,23 +84,48 @@ def test_the_scikit_learn_example_classifies_new_samples():
     assert set(names["pipeline"].predict(names["new"])) <= {1, 2, 3, 4}
 
 
-def test_the_example_embedding_scores_a_sample_alone_as_in_its_cohort():
-    rng, module = np.random.default_rng(0), {}
-    cohort = cohort_of(expression=rng.laplace(size=(200, 10)) @ rng.normal(size=(10, 40)))
+def test_the_example_embedding_runs_through_every_stage(monkeypatch):
+    Path("ica.py").write_text(python_of("architecture.md"))
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setitem(METHODS, "ica", importlib.import_module("ica"))
+    cohort = simulate(n_samples=60, n_subtypes=3, n_pathways=10)
+    study = cohort.study() | {"method": "ica", "protocol": "quick", "k": 3, "engine": "inline"}
 
-    exec(python_of("architecture.md"), module)
-    module["check"](cohort, None, Settings())
-    model = module["fit"](cohort, Settings(), Work()).model
+    run = raypipe.run(study, "out", quiet=True)
+    calls = raypipe.predict(raypipe.export("out", "ica.parquet"), study, "calls", quiet=True)
 
-    whole = module["transform"](model, cohort.values)
-    alone = module["transform"](model, {"expression": cohort.values["expression"][:1]})
-    np.testing.assert_allclose(alone.scores, whole.scores[:1], atol=1e-4)
-    np.testing.assert_allclose(whole.profiles.mean(axis=0), 0, atol=1e-4)
-    assert module["reader"](model).n_scores == len(whole.names)
+    assert run.scores.columns[1] == "IC1"
+    assert {"subtype_features", "survival_curves"} <= set(run.table_names)
+    page = run.version.read("report.html").decode()
+    assert "independent components" in page
+    assert "could not be drawn" not in page
+    assert (calls.clusters["cluster"] == run.clusters["cluster"]).fillna(False).mean() > 0.8
+    assert run.why("P07", by="assay")["contribution"].sum() != 0
 
 
-def test_every_embedding_can_be_chosen():
-    assert list(get_args(Method)) == list(METHODS)
+def test_an_unknown_method_is_refused_with_the_choices():
+    with pytest.raises(raypipe.InputError, match="Choose from auto, pathme, maui, pca"):
+        raypipe.check({"assays": {"expression": "x.tsv"}}, method="umap")
+
+
+def test_the_examples_in_the_docstrings_run():
+    study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    raypipe.run(study, "out", protocol="quick", quiet=True)
+    options = {"extraglobs": {"raypipe": raypipe}, "optionflags": doctest.ELLIPSIS}
+
+    outcomes = [doctest.testmod(module, **options) for module in (results, comparison, api)]
+
+    assert [outcome.failed for outcome in outcomes] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", [name for name in raypipe.__all__ if name.islower()])
+def test_every_public_function_says_what_it_takes_and_returns(name):
+    function = getattr(raypipe, name)
+    lines = inspect.getdoc(function).splitlines()
+
+    assert {"Parameters", "Returns", "Examples", *inspect.signature(function).parameters} <= {
+        *lines
+    }
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
@@ -154,12 +180,12 @@ def test_the_commands_shown_have_these_arguments(page):
 
 @pytest.mark.parametrize("page", ["architecture.md", "papers.md"])
 def test_the_functions_named_exist(page):
-    packages = "benchmarks|config|data|methods|pipeline|reporting|stages"
-    names = named(page, rf"(?:{packages})\.[\w.]+")
+    packages = "|".join(module.name for module in pkgutil.iter_modules(raypipe.__path__))
+    names = named(page, rf"(?:{packages})\.\w+\.[\w.]+")
 
     assert len(names) > 3
     for name in names:
-        assert pkgutil.resolve_name(name if name.startswith("benchmarks.") else f"raypipe.{name}")
+        assert pkgutil.resolve_name(f"raypipe.{name}")
 
 
 def test_every_step_of_the_papers_names_a_test_that_exists():

@@ -33,7 +33,7 @@ class ClusterSettings(Section):
     runs: Count | None = None
     permutations: Annotated[int, Field(ge=0)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0
-    engine: Literal["ray", "inline"] = "ray"
+    engine: Literal["auto", "ray", "inline"] = "auto"
     workers: Count | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
     stack_memory_mb: Count = 256

@@ -65,12 +65,23 @@ class Comparison:
 
 
 def compare(*runs: Run, out: str | os.PathLike[str] | None = None) -> Comparison:
-    """Compare the clusters of two or more runs, given as their outputs or as loaded results.
+    """Set the clusters of two or more runs side by side.
 
     Parameters
     ----------
+    runs
+        Their outputs, or loaded results. Clusters are matched to those of the first.
     out
         A folder for a page, its figures and the tables. No file in it is replaced.
+
+    Returns
+    -------
+    The tables. Print it for the text of ``raypipe compare``.
+
+    Examples
+    --------
+    >>> raypipe.compare("out", "out").agreement["ari"].tolist()
+    [1.0]
     """
     if len(runs) < 2:
         raise InputError("There is nothing to compare one run with. Give two or more.")
@@ -104,7 +115,9 @@ def compare(*runs: Run, out: str | os.PathLike[str] | None = None) -> Comparison
     folder = Location.of(out)
     summary = {"names": loaded[0].summary.get("names", {}), "warnings": []}
     report = draw(Source(folder, {"command": "compare", "artifacts": {}}, tables, summary))
-    folder.write_new(report.files() | render(tables, summary | {"warnings": report.warnings}))
+    folder.write_new(
+        report.files() | render(tables, summary | {"warnings": list(map(str, report.warnings))})
+    )
     return Comparison(**tables, written=folder.uri)
 
 

@@ -20,7 +20,7 @@ from raypipe.explanation import stage as explain
 from raypipe.notes import note
 from raypipe.pipeline import changes
 from raypipe.pipeline.reading import Reading, settings_of
-from raypipe.pipeline.result import Result
+from raypipe.pipeline.result import Result, classifier_of
 from raypipe.pipeline.runner import Plan
 from raypipe.prediction import stage as predict
 from raypipe.prediction import training as classify
@@ -60,7 +60,8 @@ def plan_study(reading: Reading, store: Location, earlier: Version | None) -> Pl
         "assays": reading.hashes.assays,
         "request": reading.hashes.request,
     }
-    return Plan("run", list(planner.steps.values()), settings, summary, record)
+    steps, seconds = list(planner.steps.values()), reading.check.estimate.cpu_seconds
+    return Plan("run", steps, settings, summary, record, cpu_seconds=seconds)
 
 
 def changes_nothing(plan: Plan, version: Version) -> bool:
@@ -162,7 +163,7 @@ class _Planner:
     def _calls(self, earlier: Version, samples: set[str]) -> changes.EarlierCalls:
         """Return what the classifier of `earlier` says of `samples`, or why it cannot read them."""
         try:
-            classifier = Result(earlier).classifier()
+            classifier = classifier_of(Result(earlier))
             query, _ = predict.read(classifier, self.reading.study)
         except InputError as error:
             warning = note("new_patients_not_classified", cause=str(error))

@@ -46,7 +46,7 @@ class Pruned:
         return "\n".join(lines)
 
 
-def without_outsiders(result: Result, turn: Claim) -> Plan | None:
+def without_outsiders(result: Result, claim: Claim) -> Plan | None:
     """Return the plan that publishes `result` without those names, or None if it has none."""
     version, cohort = result.version, SampleIndex(result.clusters.set_index("sample").index)
 
@@ -69,7 +69,7 @@ def without_outsiders(result: Result, turn: Claim) -> Plan | None:
         return None
     about = {key: value for key, value in version.record.items() if key not in _MADE_ON_SAVING}
     summary = {**result.summary, "warnings": []}
-    return Plan(PRUNE, list(steps.values()), result.settings, summary, about, turn)
+    return Plan(PRUNE, list(steps.values()), result.settings, summary, about, claim)
 
 
 def keep_only(output: Output, version: Version) -> tuple[list[str], list[str]]:

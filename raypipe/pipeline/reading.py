@@ -49,19 +49,23 @@ def estimate(cohort: Cohort, ks: Sequence[int], settings: Settings) -> Estimate:
     seconds, n_scores = _factor_seconds(cohort, settings), 30
     if "pathme" in settings.methods:
         seconds, n_scores = seconds + _pathme_seconds(cohort, settings), len(cohort.pathways)
-    runs, permutations = snmf.effort(settings)
-    if clusterer_name(settings) == "snmf":
-        paired = min(n, MOST_PAIRED)
-        n_betas = len(snmf.given_betas(settings)) or 1
-        seconds += 6e-9 * n * n_scores * sum(ks) * runs * n_betas * (1 + 2 * permutations)
-        seconds += 4e-8 * paired**2 * len(ks) * n_betas * (1 + permutations)
-        pairs = 20 * paired**2
-    else:
-        seconds, pairs = seconds + 1e-7 * n * sum(ks) * runs, 0
+    clustering = clustering_estimate(n, n_scores, ks, settings)
+    seconds, pairs = seconds + clustering.cpu_seconds, clustering.memory_bytes
     data = sum(assay.values.nbytes for assay in cohort.assays.values())
     worker = _PROCESS_BYTES + max(settings.stack_memory_mb << 20, pairs)
     memory = 4 * data + (worker if settings.engine == "inline" else 2 * worker + 4 * _PROCESS_BYTES)
     return Estimate(8 + seconds, memory)
+
+
+def clustering_estimate(n: int, n_scores: int, ks: Sequence[int], settings: Settings) -> Estimate:
+    """Return the cost of clustering `n` samples alone."""
+    runs, permutations = snmf.effort(settings)
+    if clusterer_name(settings) != "snmf":
+        return Estimate(1e-7 * n * sum(ks) * runs, 0)
+    paired, n_betas = min(n, MOST_PAIRED), len(snmf.given_betas(settings)) or 1
+    seconds = 6e-9 * n * n_scores * sum(ks) * runs * n_betas * (1 + 2 * permutations)
+    seconds += 4e-8 * paired**2 * len(ks) * n_betas * (1 + permutations)
+    return Estimate(seconds, 20 * paired**2)
 
 
 def _pathme_seconds(cohort: Cohort, settings: Settings) -> float:

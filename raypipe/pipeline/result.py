@@ -25,7 +25,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """One whole version of a run, whatever is written to its output later."""
+    """One whole version of a run, whatever is written to its output later.
+
+    `run`, `load` and the other commands return it. In a notebook it shows the report's answer.
+
+    Examples
+    --------
+    >>> result = raypipe.load("out")
+    >>> result.summary["n_samples"], len(result.clusters), len(result.scores)
+    (40, 40, 40)
+    """
 
     version: Version
 
@@ -39,15 +48,6 @@ class Result:
         """The settings that the result was made with."""
         return Settings.model_validate(self.version.record["settings"])
 
-    def classifier(self) -> "Classifier":
-        """Return the classifier of a run."""
-        from raypipe.prediction.training import classifier_of
-
-        risks = (
-            self.table("survival_by_cluster") if "survival_by_cluster" in self.table_names else None
-        )
-        return classifier_of(self.version, self.settings, self.summary, risks)
-
     @property
     def table_names(self) -> list[str]:
         """The names that `table` takes."""
@@ -55,7 +55,22 @@ class Result:
         return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
 
     def table(self, name: str) -> pd.DataFrame:
-        """Return one of the result's tables."""
+        """Return one of the result's tables.
+
+        Parameters
+        ----------
+        name
+            One of `table_names`.
+
+        Returns
+        -------
+        The table, as its Parquet file in ``results/`` has it.
+
+        Examples
+        --------
+        >>> raypipe.load("out").table("sample_assays").shape
+        (40, 5)
+        """
         if name not in self.table_names:
             raise InputError(f"This result has no table {name!r}. It has {self.table_names}.")
         return decode_frame(self.version.read(f"{name}.parquet"))
@@ -76,18 +91,46 @@ class Result:
         return self.table("matches")
 
     def why(self, sample: str, *, by: str = "score") -> pd.DataFrame:
-        """Return every contribution to one patient's subtype margin, the largest first."""
+        """Say what puts one patient in their subtype rather than in the next nearest.
+
+        Parameters
+        ----------
+        sample
+            The patient's name.
+        by
+            What gets the credit: score, feature, gene or assay.
+
+        Returns
+        -------
+        Every ``contribution`` to the patient's margin, the largest first.
+
+        Examples
+        --------
+        >>> list(raypipe.load("out").why("P07", by="assay"))
+        ['assay', 'contribution']
+        """
         from raypipe.explanation import patients as explaining
 
         return explaining.why(self.version, sample, by=by)
 
     def explain(self, score: str | None = None, *, by: str = "feature") -> Any:
-        """Return a `shap.Explanation` of a pathway or factor, or else of the subtype margin.
+        """Attribute a score, or the subtype margin, to the input for every patient.
 
         Parameters
         ----------
+        score
+            A pathway or factor. Without one, the subtype margin is explained.
         by
-            feature, gene, assay or, for the margin, score.
+            What gets the credit: feature, gene, assay or, for the margin, score.
+
+        Returns
+        -------
+        A `shap.Explanation` with patients in rows, for the plots of the extra ``shap``.
+
+        Examples
+        --------
+        >>> raypipe.load("out").explain(by="assay").shape
+        (40, 4)
         """
         from raypipe.explanation import patients as explaining
 
@@ -101,7 +144,21 @@ class Result:
         return draw(Source.of(self.version)).sheets
 
     def figure(self, name: str) -> "Figure":
-        """Return one of the report's figures, to show, edit or save in any format."""
+        """Return one of the report's figures, to show, edit or save in any format.
+
+        Parameters
+        ----------
+        name
+            A key of `figures`, which is the name of its file in ``results/figures``.
+
+        Returns
+        -------
+        A matplotlib figure.
+
+        Examples
+        --------
+        >>> raypipe.load("out").figure("map").savefig("map.pdf")
+        """
         if name not in self.figures:
             raise InputError(f"This result has no figure {name!r}. It has {list(self.figures)}.")
         return self.figures[name]
@@ -115,8 +172,34 @@ class Result:
         return f"<raypipe.Result {self.version.name}: {', '.join(self.table_names)}>"
 
 
+def classifier_of(result: Result) -> "Classifier":
+    """Return the classifier of a run."""
+    from raypipe.prediction import training
+
+    name = "survival_by_cluster"
+    survival = result.table(name) if name in result.table_names else None
+    return training.classifier_of(result.version, result.settings, result.summary, survival)
+
+
 def load(uri: str | os.PathLike[str], *, version: str | None = None) -> Result:
-    """Return the current result under `uri`, or the earlier `version` that `status` lists."""
+    """Open a finished result.
+
+    Parameters
+    ----------
+    uri
+        The output of any command.
+    version
+        One of the versions that `status` lists. By default, the current one.
+
+    Returns
+    -------
+    The result. Its tables are read when they are asked for.
+
+    Examples
+    --------
+    >>> raypipe.load("out").summary["k"]
+    2
+    """
     output = Output(uri)
     found = output.current() if version is None else output.version(version)
     if found is None:
@@ -128,7 +211,22 @@ def load(uri: str | os.PathLike[str], *, version: str | None = None) -> Result:
 
 
 def status(uri: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return the state, stages and error of the last command under `uri`, and all versions."""
+    """Tell how far the last command at an output has come.
+
+    Parameters
+    ----------
+    uri
+        The output of any command, finished or not.
+
+    Returns
+    -------
+    Its ``state``, ``stages`` and ``error``, all ``versions``, and the ``current`` one.
+
+    Examples
+    --------
+    >>> raypipe.status("out")["state"]
+    'finished'
+    """
     output = Output(uri)
     if (record := read_status(output.store)) is None:
         raise InputError(f"{output.root.uri} holds no run. Give the folder passed as --out.")

@@ -1,5 +1,7 @@
 """Carry out a plan: run the steps that are not finished, then publish their results."""
 
+import os
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,7 +24,7 @@ from raypipe.config import ClusterSettings, Settings
 from raypipe.errors import InputError
 from raypipe.execution import steps, work
 from raypipe.execution.work import InlineEngine, one_thread, torch_device
-from raypipe.notes import as_json
+from raypipe.notes import Note, as_json
 from raypipe.pipeline.result import Result
 from raypipe.reporting.source import Source
 from raypipe.storage.artifacts import fingerprint, library_versions
@@ -65,6 +67,9 @@ def tracked(stage: str, bars: Progress, status: StatusWriter) -> Iterator[work.P
         status.update(stage, state=state, seconds=time.perf_counter() - started)
 
 
+_RAY_START_SECONDS, _PARALLEL_SHARE = 25, 0.75
+"""What starting Ray and its workers costs, and the share of a run that then fans out as tasks."""
+
 _NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures"}
 
 
@@ -78,8 +83,10 @@ class Plan:
         What the results say of the input, to which each artifact adds its own summary.
     record
         What the version notes of the input, beside the settings.
-    turn
+    claim
         The command's place among those that write to the same output.
+    cpu_seconds
+        The estimate of its work, by which `engine: auto` chooses.
     """
 
     command: str
@@ -87,7 +94,8 @@ class Plan:
     settings: ClusterSettings
     summary: Mapping[str, Any]
     record: Mapping[str, Any]
-    turn: Claim | None = None
+    claim: Claim | None = None
+    cpu_seconds: float = 0
 
 
 def require_usable(output: Output, command: str) -> None:
@@ -110,7 +118,7 @@ def carry_out(plan: Plan, output: Output, console: Console) -> Result:
         for step in plan.steps:
             status.update(step.name, state="waiting" if step.name in waiting else "reused")
         if todo:
-            with _executor(todo, plan.settings) as execute, progress_bars(console) as bars:
+            with _executor(todo, plan) as execute, progress_bars(console) as bars:
                 for stage, group in groupby(todo, key=lambda step: step.name):
                     with tracked(stage, bars, status) as report:
                         for step in group:
@@ -121,20 +129,31 @@ def carry_out(plan: Plan, output: Output, console: Console) -> Result:
             record = {"command": plan.command, "settings": settings, "artifacts": artifacts}
             record = {**record, **plan.record}
             version = output.save(name, *_results(plan, output.store, record))
-        output.publish(version, plan.turn)
+        output.publish(version, plan.claim)
     return Result(version)
 
 
-def _executor(
-    todo: Sequence[steps.Step], settings: ClusterSettings
-) -> AbstractContextManager[steps.Executor]:
+def choose_engine(settings: ClusterSettings, cpu_seconds: float) -> str:
+    """Settle `engine: auto`: a cluster if there is one, else the faster of Ray and the loop."""
+    if settings.engine != "auto":
+        return settings.engine
+    ray = sys.modules.get("ray")
+    if os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized()):
+        return "ray"
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    cores = settings.workers or len(usable) or os.cpu_count() or 1
+    saved = cpu_seconds * _PARALLEL_SHARE * (1 - 1 / cores)
+    return "ray" if saved > _RAY_START_SECONDS else "inline"
+
+
+def _executor(todo: Sequence[steps.Step], plan: Plan) -> AbstractContextManager[steps.Executor]:
     if all(step.stage is None for step in todo):  # Storing parts needs neither Ray nor torch.
         return nullcontext(lambda step, report: steps.execute(step, InlineEngine(), report))
-    if settings.engine == "inline":
-        return _inline(settings)
+    if choose_engine(plan.settings, plan.cpu_seconds) == "inline":
+        return _inline(plan.settings)
     from raypipe.execution.ray.actors import ray_executor
 
-    return ray_executor(todo, settings)
+    return ray_executor(todo, plan.settings)
 
 
 @contextmanager
@@ -154,7 +173,8 @@ def _results(
         s.output.stage: s.output.read() for s in plan.steps if s.output.stage not in _NOT_RESULTS
     }
     tables: dict[str, pd.DataFrame] = {}
-    summary, warnings = dict(plan.summary), []
+    summary: dict[str, Any] = dict(plan.summary)
+    warnings: list[Note] = []
     for parts in read.values():
         findings = Findings.from_parts(parts)
         tables |= findings.tables | _scores(parts)
@@ -168,7 +188,7 @@ def _results(
     summary["warnings"] = list(map(str, warnings))
     record = {**record, "libraries": library_versions(), "warnings": as_json(warnings)}
     report = draw(Source(store, record, tables, summary, artifacts=read))
-    summary["warnings"] += map(str, report.warnings)
+    summary["warnings"] += [str(warning) for warning in report.warnings]
     record["warnings"] = as_json([*warnings, *report.warnings])
     return report.files() | render(tables, summary), record
 

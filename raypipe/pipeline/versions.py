@@ -96,44 +96,53 @@ def _hash(value: Any) -> str:
 _FIT = ("cohort", "embedding", "clustering")
 
 
-def follow(
+def add_version(
     command: str,
     reading: Reading,
     overrides: Remembered,
     output: Output,
-    turn: Claim,
+    claim: Claim,
     console: Console,
 ) -> Result:
-    """Return the study's result. If a rival publishes first, plan again from what it published."""
+    """Return the study's result. If another command publishes first, plan again from that."""
     refreshing = command == "refresh"
     while True:
         latest = output.latest()
-        turn = turn._replace(follows=output.current_name())
-        if refreshing and latest and output.is_overtaken(turn):
-            console.print("A command that read its input later has finished first, and stands.")
+        claim = claim._replace(follows=output.current_name())
+        if refreshing and latest and output.is_overtaken(claim):
+            console.print(
+                "A command that read its input later has finished first, and stays current."
+            )
             return Result(latest)
         plan = _plan(reading, output, latest, refreshing)
-        if refreshing and latest and changes_nothing(plan, latest) and stands(latest, output):
+        if (
+            refreshing
+            and latest
+            and changes_nothing(plan, latest)
+            and is_current_and_whole(latest, output)
+        ):
             return unchanged(latest, output, console)
         record = {**plan.record, "overrides": overrides}
         result = carry_out(
-            replace(plan, command=command, record=record, turn=turn), output, console
+            replace(plan, command=command, record=record, claim=claim), output, console
         )
         if output.current_name() == result.version.name:
             return result
-        if not refreshing and output.is_overtaken(turn):
+        if not refreshing and output.is_overtaken(claim):
             console.print(f"A later run is current. This one is version {result.version.name}.")
             return result
 
 
-def stands(version: Version, output: Output) -> bool:
+def is_current_and_whole(version: Version, output: Output) -> bool:
     """Return whether `version` is current and none of its files is damaged."""
     return version.name == output.current_name() and version.is_whole()
 
 
 def unchanged(version: Version, output: Output, console: Console) -> Result:
     """Return `version`, after completing whatever a killed command left undone in publishing it."""
-    console.print(f"Nothing has changed. The version of {version.record['created'][:10]} stands.")
+    console.print(
+        f"Nothing has changed. The version of {version.record['created'][:10]} is current."
+    )
     if (read_status(output.store) or {}).get("state") == "finished":
         output.copy_current()
     else:

@@ -65,7 +65,7 @@ class Version:
 
 
 class Claim(NamedTuple):
-    """A command's place among rivals for one output.
+    """A command's place in the order of those that write to one output at the same time.
 
     Attributes
     ----------
@@ -122,8 +122,8 @@ class Output:
         self.store.write_json(f"versions/{name}/version.json", record)
         return Version(self.store, name, record)
 
-    def turn(self, *, reads_input: bool = True) -> Claim:
-        """Return the turn of a command that starts now. Without new input, it overtakes nobody."""
+    def claim(self, *, reads_input: bool = True) -> Claim:
+        """Return the claim of a command that starts now. Without new input, it overtakes nobody."""
         # Counting on from the last claim keeps a clock that is wrong from shutting others out.
         number = max(self._last_claim()[0] + 1, time.time_ns() if reads_input else 0)
         return Claim(number, self.current_name())
@@ -136,28 +136,28 @@ class Output:
         """Return the name of the current version, if there is one."""
         return current.name if (current := self.current()) else None
 
-    def is_overtaken(self, turn: Claim) -> bool:
+    def is_overtaken(self, claim: Claim) -> bool:
         """Return whether a command that started no earlier has published."""
-        return self._last_claim()[0] >= turn.number
+        return self._last_claim()[0] >= claim.number
 
-    def publish(self, version: Version, turn: Claim | None = None) -> None:
-        """Make `version` the current one, unless a rival has published since `turn`."""
+    def publish(self, version: Version, claim: Claim | None = None) -> None:
+        """Make `version` the current one, unless another command has published since `claim`."""
         self.require_own_files(version.record["files"])
-        turn = turn or self.turn()
-        if self.current_name() in (turn.follows, version.name) and not self.is_overtaken(turn):
-            # Rivals may both get here. Each leaves a claim, and points to the latest that it sees.
-            self.store.write(f"claims/{turn.number:020}-{version.name}", b"\n")
+        claim = claim or self.claim()
+        if self.current_name() in (claim.follows, version.name) and not self.is_overtaken(claim):
+            # Two commands may both get here. Each leaves its claim, and points to the latest one.
+            self.store.write(f"claims/{claim.number:020}-{version.name}", b"\n")
             pointed = None
             while (latest := self._last_claim()[1]) != pointed:
                 self.store.write_json("current.json", {"format": FORMAT_VERSION, "version": latest})
                 pointed = latest
-            for claim in self._claims()[:-1]:
-                self.store.remove(f"claims/{claim}")
+            for name in self._claims()[:-1]:
+                self.store.remove(f"claims/{name}")
         self.copy_current()
 
     def copy_current(self) -> None:
         """Bring results/ in line with the current version."""
-        # A rival run may move the pointer meanwhile. Whoever copies last copies what it names.
+        # Another run may move the pointer meanwhile. Whoever copies last copies what it names.
         copied = None
         while (current := self.current()) is not None and current.name != copied:
             self._copy(current)

@@ -45,10 +45,10 @@ class StatusWriter:
 
     def __enter__(self) -> Self:
         self._renew()  # An output that cannot be written fails now, before any work.
-        if rivals := self._rivals():
+        if others := self._conflicting():
             self._store.remove(self._lease)
             raise StorageError(
-                f"`raypipe {rivals[0]}` is at work on {self._store.uri}. Try again when it has "
+                f"`raypipe {others[0]}` is at work on {self._store.uri}. Try again when it has "
                 f"finished, or {_SILENCE_SECONDS} s after it was killed."
             )
         self._write()
@@ -72,7 +72,7 @@ class StatusWriter:
             self._store.remove(self._lease)
             self._write()
 
-    def _rivals(self) -> list[str]:
+    def _conflicting(self) -> list[str]:
         """Return the live commands beside which this one cannot run."""
         names, live = [name for name in self._store.names(_LEASES) if name.endswith(".json")], []
         for path in {f"{_LEASES}/{name}" for name in names} - {self._lease}:

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.clustering.partition import Clustering
 from raypipe.config import Settings
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.execution.work import Work
@@ -26,10 +27,10 @@ def compared(values, then, now):
         samples, features = [f"p{i:03}" for i in at], [f"f{i:03}" for i in range(values.shape[1])]
         used = np.ones(len(features), bool)
         assay = Assay("other", features, values[at].astype(np.float32), used, pd.DataFrame(), "")
-        inputs[f"{role}cohort"] = Cohort(samples, {"other": assay}).to_parts()
+        inputs[f"{role}cohort"] = Cohort(samples, {"other": assay})
         clusters = pd.DataFrame({"sample": samples, "cluster": numbers[at]})
-        inputs[f"{role}clustering"] = {"clusters": clusters}
-    return changes.run(inputs, Settings(), Work())
+        inputs[f"{role}clustering"] = Clustering(clusters, None, [], np.empty(0))
+    return changes.run(changes.Inputs(**inputs), Settings(), Work())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -41,9 +42,9 @@ def test_drift_is_the_planted_shift_and_not_the_noise_of_new_patients(seed):
 
     nearest = min(np.linalg.norm(centres[2] - centres[other]) for other in (1, 3))
     planted = np.linalg.norm(np.full(400, 0.5 / 2)) / nearest
-    assert found["tables/subtype_changes"]["drift"][1] == pytest.approx(planted, rel=0.2)
-    assert found["summary"]["refresh"]["drifted"] == [2]
-    assert "Subtype 2 has drifted" in found["warnings"][0]
+    assert found.tables["subtype_changes"]["drift"][1] == pytest.approx(planted, rel=0.2)
+    assert found.summary["refresh"]["drifted"] == [2]
+    assert "Subtype 2 has drifted" in str(found.warnings[0])
 
 
 def test_patients_splits_and_merges_are_told_apart():
@@ -53,11 +54,11 @@ def test_patients_splits_and_merges_are_told_apart():
 
     found = compared(measured(0)[0], then, now)
 
-    summary, flows = found["summary"]["refresh"], found["tables/transitions"]
+    summary, flows = found.summary["refresh"], found.tables["transitions"]
     assert [summary[kind] for kind in ("added", "withdrawn", "moved")] == [1, 1, 80]
     assert summary["splits"] == [{"from": 1, "into": [1, 4]}]
     assert summary["merges"] == [{"from": [2, 3], "into": 2}]
-    assert found["tables/subtype_changes"]["change"].tolist() == ["kept", "kept", "ended", "new"]
+    assert found.tables["subtype_changes"]["change"].tolist() == ["kept", "kept", "ended", "new"]
     expected = pd.DataFrame({"then": then, "now": now}).value_counts().to_dict()
     assert {(a, b): n for a, b, n in flows.fillna(0).to_numpy()} == expected
 
@@ -68,5 +69,5 @@ def test_a_few_patients_who_move_are_no_event():
 
     found = compared(measured(0)[0], GROUPS, now)
 
-    assert found["tables/patient_changes"]["sample"].tolist() == ["p000", "p001", "p002"]
-    assert found["warnings"] == []
+    assert found.tables["patient_changes"]["sample"].tolist() == ["p000", "p001", "p002"]
+    assert found.warnings == []

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import raypipe
-from raypipe import api as refreshing
+from raypipe import api
 from raypipe.data.simulate import simulate
 from raypipe.io import files
-from raypipe.pipeline import versions as following
+from raypipe.pipeline import versions
 from raypipe.storage import status
 from raypipe.storage.encoding import decode_frame
 from raypipe.storage.location import Location
@@ -103,7 +103,7 @@ def test_numbers_hold_when_another_subtype_becomes_the_largest(first):
 def test_with_nothing_changed_nothing_is_parsed_or_written(second, monkeypatch):
     before = stored(second)
     refresh(study(LATE) | {"clinical": LATE.clinical[::-1]}, second)
-    monkeypatch.setattr(refreshing, "read", lambda *_: pytest.fail("the study was parsed"))
+    monkeypatch.setattr(api, "read", lambda *_: pytest.fail("the study was parsed"))
 
     assert refresh(study(LATE), second).version.name == raypipe.load(second).version.name
     assert stored(second) == before
@@ -199,14 +199,14 @@ def test_a_refresh_that_dies_in_publishing_leaves_a_whole_version(
 
 
 def test_an_older_slower_refresh_does_not_displace_a_newer_one(first, monkeypatch):
-    carry_out, rivals = following.carry_out, [LATE]
+    carry_out, rivals = versions.carry_out, [LATE]
 
     def overtaken(*arguments):
         if rivals:
             refresh(study(rivals.pop()), first)
         return carry_out(*arguments)
 
-    monkeypatch.setattr(following, "carry_out", overtaken)
+    monkeypatch.setattr(versions, "carry_out", overtaken)
     slow = refresh(study(FULL), first)
 
     assert slow.version.name == raypipe.load(first).version.name
@@ -217,8 +217,8 @@ def test_an_older_slower_refresh_does_not_displace_a_newer_one(first, monkeypatc
 def test_a_newer_refresh_follows_on_from_an_older_one_that_finishes_meanwhile(
     history, first, monkeypatch
 ):
-    output, carry_out = Output(first), following.carry_out
-    older = [output.turn()]
+    output, carry_out = Output(first), versions.carry_out
+    older = [output.claim()]
 
     def after_rival(*arguments):
         if older:
@@ -228,7 +228,7 @@ def test_a_newer_refresh_follows_on_from_an_older_one_that_finishes_meanwhile(
             output.publish(output.version(Output(history[1]).current_name()), older.pop())
         return carry_out(*arguments)
 
-    monkeypatch.setattr(following, "carry_out", after_rival)
+    monkeypatch.setattr(versions, "carry_out", after_rival)
     refresh(study(FULL), first)
 
     assert raypipe.load(first).table("patient_changes")["sample"].tolist() == [LEAVER]

@@ -52,7 +52,7 @@ def test_an_artifact_gives_back_its_parts_and_records_how_it_was_made(any_uri):
     assert fingerprint(artifact.read()) == fingerprint(PARTS)
     pd.testing.assert_frame_equal(artifact.read()["tables/one"], PARTS["tables/one"])
     manifest = artifact.manifest()
-    assert (manifest["format"], manifest["settings"]) == (2, {"seed": 4})
+    assert (manifest["format"], manifest["settings"]) == (3, {"seed": 4})
     assert manifest["libraries"]["numpy"] == np.__version__
     assert artifact.checkpoints("layout").read("work") == {}
 
@@ -74,8 +74,8 @@ def test_an_artifact_with_a_truncated_file_is_not_finished(any_uri, victim):
 
 def test_a_newer_format_is_refused(any_uri):
     artifact = Artifact(Location.of(any_uri), "cohort", "key")
-    artifact.location.write(f"{artifact.folder}/manifest.json", json.dumps({"format": 3}).encode())
-    with pytest.raises(InputError, match=r"format 3.*Upgrade raypipe"):
+    artifact.location.write(f"{artifact.folder}/manifest.json", json.dumps({"format": 4}).encode())
+    with pytest.raises(InputError, match=r"format 4.*Upgrade raypipe"):
         artifact.is_finished()
 
 
