@@ -5,7 +5,6 @@ import warnings
 from dataclasses import asdict, replace
 from itertools import chain, count
 from pathlib import Path
-from posixpath import basename, dirname
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from raypipe.errors import InputError, StorageError
 from raypipe.execution.steps import computation, ingestion
 from raypipe.io import files
 from raypipe.io.matrix import read_sample_table
-from raypipe.pipeline.planning import blank_summary
+from raypipe.pipeline.planning import blank_summary, numbered_clustering, numbering_of
 from raypipe.pipeline.pruning import Pruned, keep_only, without_outsiders
 from raypipe.pipeline.reading import (
     Check,
@@ -29,6 +28,7 @@ from raypipe.pipeline.reading import (
     Uri,
     clustering_estimate,
     hash_study,
+    name_of,
     read,
     settings_of,
     terminal,
@@ -104,11 +104,12 @@ def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) 
     """
     output, console = Output(out), terminal(quiet)
     claim = output.claim()
-    study, remembered = load_overridden(study, overrides)
+    loaded, remembered = load_overridden(study, overrides)
     require_usable(output, "run")
-    reading = read(study, hash_study(study))
+    reading = read(loaded, hash_study(loaded))
     console.print(str(reading.check))
-    return add_version("run", reading, remembered, output, claim, console)
+    about = {"overrides": remembered, "study": name_of(study)}
+    return add_version("run", reading, about, output, claim, console)
 
 
 def cluster(
@@ -149,13 +150,14 @@ def cluster(
 
     embedded = Embedding.of(list(table.index), Embedded(list(table.columns), values, values))
     given = ingestion(output.store, "embedding", embedded)
-    clustering = computation(output.store, TABLE_STAGE, {"embedding": given.output}, settings)
+    clustering = numbered_clustering(output, TABLE_STAGE, {"embedding": given.output}, settings)
     by_nmf = Settings(**dict(settings), clusterer="snmf")
     summary, cost = (
         blank_summary(len(table), by_nmf),
         clustering_estimate(len(values), values.shape[1], ks, by_nmf),
     )
-    plan = Plan("cluster", [given, clustering], settings, summary, {}, cpu_seconds=cost.cpu_seconds)
+    steps, record = [given, clustering], numbering_of(clustering)
+    plan = Plan("cluster", steps, settings, summary, record, cpu_seconds=cost.cpu_seconds)
     return carry_out(plan, output, terminal(quiet))
 
 
@@ -314,8 +316,7 @@ def export(run: Uri, out: Uri) -> str:
     '...classifier.parquet'
     """
     content, uri = to_bytes(_open(run)), Location.of(out).uri
-    folder, _, name = uri.rpartition("/")
-    place = Location(folder)
+    place, name = Location.split(uri)
     if name in place.names("") and not (files.is_file(uri) and place.read(name) == content):
         raise InputError(f"{uri} exists and is not overwritten. Name a new file.")
     place.write(name, content)
@@ -377,7 +378,8 @@ def report(
         uri = Location.of(out).uri
         if Path(uri).is_dir() or not Path(uri).suffix:
             uri += f"/{stem}.html"
-        Location(dirname(uri)).write_new({basename(uri): page})
+        folder, name = Location.split(uri)
+        folder.write_new({name: page})
         return uri
     paths = (f"reports/{version.name}/{stem}{f'-{i}' if i > 1 else ''}.html" for i in count(1))
     own = [f"results/{REPORT}"] * (version.record["files"].get(REPORT) == checksum(page))
@@ -419,17 +421,18 @@ def refresh(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: A
     output, console = Output(out), terminal(quiet)
     require_usable(output, "run")
     claim, latest = output.claim(), output.latest()
-    study, remembered = load_overridden(study, overrides, latest)
-    hashes = hash_study(study)
+    loaded, remembered = load_overridden(study, overrides, latest)
+    hashes = hash_study(loaded)
     if (
         latest
         and latest.record.get("request") == hashes.request
         and is_current_and_whole(latest, output)
     ):
         return unchanged(latest, output, console)
-    reading = read(study, hashes)
+    reading = read(loaded, hashes)
     console.print(str(reading.check))
-    return add_version("refresh", reading, remembered, output, claim, console)
+    about = {"overrides": remembered, "study": name_of(study)}
+    return add_version("refresh", reading, about, output, claim, console)
 
 
 def prune(run: Uri) -> Pruned:

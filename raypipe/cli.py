@@ -132,8 +132,8 @@ def _overrides(settings: list[str] | None) -> dict[str, Any]:
 def _show(result: "Result", out: str) -> None:
     from raypipe.pipeline.result import describe_result
 
+    typer.echo(f"Results are in {out.rstrip('/')}/results\n")
     typer.echo(describe_result(result))
-    typer.echo(f"Results are in {out.rstrip('/')}/results")
 
 
 def main() -> None:

@@ -18,6 +18,9 @@ from typing import TypeAlias, cast
 Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 WITHHELD = "[withheld]"
+SENTENCE = "sentence"
+"""The code of what formats 1 and 2 stored: finished text, all of it private."""
+
 PUBLIC_FIELDS = frozenset(
     {"assay", "assays", "endpoint", "endpoints", "label", "labels", "variable", "variables"}
     | {"gene", "genes", "pathway", "pathways", "setting", "term", "terms"}
@@ -65,7 +68,7 @@ class Note:
     def from_json(cls, stored: Json) -> "Note":
         """Invert `as_json`."""
         if not isinstance(stored, Mapping):
-            return note("sentence", text=stored)
+            return note(SENTENCE, text=stored)
         return cls(str(stored["code"]), cast(Mapping[str, Json], stored["fields"]))
 
 

@@ -85,6 +85,18 @@ class MatchSettings(Section):
     origin: dict[str, str | list[str]] = {}
 
 
+class FigureSettings(Section):
+    """How the report's figures are drawn. Sizes are in millimetres."""
+
+    genes: list[str] = []
+    tracks: list[str] | None = None
+    horizon: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    time_unit: Literal["days", "months", "years"] | None = None
+    width: Annotated[float, Field(ge=60, le=500)] | None = None
+    height: Annotated[float, Field(ge=30, le=1000)] | None = None
+    formats: list[Literal["pdf", "png"]] = []
+
+
 def _in_one_order(methods: list[Method]) -> Method | list[Method]:
     ordered = sorted(set(methods), key=lambda name: (name != "pathme", name != "maui", name))
     return ordered if len(ordered) > 1 else ordered[0]
@@ -104,6 +116,8 @@ class Settings(ClusterSettings):
     maui: MauiSettings = MauiSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     match: MatchSettings = MatchSettings()
+    figures: FigureSettings = FigureSettings()
+    title: Annotated[str, Field(min_length=1, max_length=200)] | None = None
 
     @property
     def methods(self) -> list[str]:

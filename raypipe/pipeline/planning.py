@@ -9,10 +9,10 @@ import numpy as np
 from raypipe.clustering import stage as cluster
 from raypipe.clustering.partition import Clustering
 from raypipe.clustering.search import clusterer_name
-from raypipe.config import PLACEMENT, Settings
+from raypipe.config import PLACEMENT, ClusterSettings, Settings
 from raypipe.data.cohort import Cohort
 from raypipe.embedding import stage as embed
-from raypipe.errors import InputError
+from raypipe.errors import InputError, StorageError
 from raypipe.evaluation import guided_search
 from raypipe.evaluation import stage as evaluate
 from raypipe.execution.steps import INGEST, Stage, Step, computation, ingestion
@@ -26,8 +26,7 @@ from raypipe.prediction import stage as predict
 from raypipe.prediction import training as classify
 from raypipe.prediction.calls import call
 from raypipe.storage.artifacts import Artifact, fingerprint
-from raypipe.storage.location import Location
-from raypipe.storage.output import Version
+from raypipe.storage.output import Output, Version
 from raypipe.storage.records import Findings, Record
 
 _GIVEN = {"cohort", "partition", "signatures"}
@@ -35,13 +34,14 @@ _ROUNDING = 1e-5
 """Processors round a logarithm differently. Values as close as this are the same measurement."""
 
 
-def plan_study(reading: Reading, store: Location, earlier: Version | None) -> Plan:
+def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Plan:
     """Return the plan of a study.
 
     It keeps the embedding and clustering of `earlier` if their input and settings are the same,
     whichever release made them. A refit reuses its searches and numbers, and is compared with it.
+    Without `earlier` the fit is a fresh one, which takes only its numbers from the output.
     """
-    planner = _Planner(reading, store, earlier)
+    planner = _Planner(reading, output, earlier)
     planner.ingest()
     planner.discover()
     planner.describe()
@@ -59,9 +59,39 @@ def plan_study(reading: Reading, store: Location, earlier: Version | None) -> Pl
         "inputs": [asdict(file) for file in ingested.audit.inputs],
         "assays": reading.hashes.assays,
         "request": reading.hashes.request,
+        **numbering_of(planner.steps["clustering"]),
     }
     steps, seconds = list(planner.steps.values()), reading.check.estimate.cpu_seconds
     return Plan("run", steps, settings, summary, record, cpu_seconds=seconds)
+
+
+def numbered_clustering(
+    output: Output,
+    stage: Stage[cluster.Inputs, Clustering],
+    inputs: Mapping[str, Artifact],
+    settings: ClusterSettings,
+) -> Step:
+    """Return the step of a clustering whose subtypes keep the numbers that they have now."""
+
+    def step(key: str | None) -> Step:
+        numbers = {"numbered_as": Artifact(output.store, "clustering", key)} if key else {}
+        return computation(output.store, stage, {**inputs, **numbers}, settings)
+
+    if (latest := output.latest()) is None:
+        return step(None)
+    if (again := step(latest.record.get("numbered_as"))).output == latest.artifact("clustering"):
+        return again
+    if not latest.artifact("clustering").is_finished():
+        raise StorageError(
+            f"The clusters stored in {output.root.uri} are damaged, so a new fit cannot keep their "
+            "numbers. Run the command that made them again, or choose another output."
+        )
+    return step(latest.artifact("clustering").key)
+
+
+def numbering_of(step: Step) -> dict[str, str]:
+    """Return what a version records of where its numbers came from, for a repeat to find it."""
+    return {"numbered_as": step.inputs["numbered_as"].key} if "numbered_as" in step.inputs else {}
 
 
 def changes_nothing(plan: Plan, version: Version) -> bool:
@@ -96,9 +126,9 @@ def blank_summary(n_samples: int, settings: Settings) -> dict[str, object]:
 class _Planner:
     """The steps so far, by the name of their artifact."""
 
-    def __init__(self, reading: Reading, store: Location, earlier: Version | None) -> None:
+    def __init__(self, reading: Reading, output: Output, earlier: Version | None) -> None:
         self.reading, self.settings = reading, settings_of(reading.study)
-        self.store, self.earlier = store, earlier
+        self.output, self.store, self.earlier = output, output.store, earlier
         self.before: Mapping[str, str] = earlier.record["artifacts"] if earlier else {}
         self.steps: dict[str, Step] = {}
 
@@ -114,18 +144,22 @@ class _Planner:
         for name, record in given.items():
             if record is not None:
                 self.steps[name] = ingestion(self.store, name, record)
-        if earlier is None:
-            return
         # Another release may describe the same values in other words.
-        if not self._unchanged("cohort") and _same_measurements(
-            earlier.artifact("cohort").load(Cohort), ingested.cohort
+        if (
+            earlier
+            and not self._unchanged("cohort")
+            and _same_measurements(earlier.artifact("cohort").load(Cohort), ingested.cohort)
         ):
             self._keep(INGEST, "cohort")
-        same = (
-            earlier.record.get("request", {}).get("inputs") == self.reading.hashes.request["inputs"]
-        )
-        if same and self._unchanged("cohort") and earlier.artifact("audit").is_finished():
-            self._keep(INGEST, "audit")  # It may have been pruned.
+        # The same input keeps its audit, from which names may have been pruned.
+        if last := earlier or (self.output.last_prune() and self.output.latest()):
+            inputs, audit = last.record.get("request", {}).get("inputs"), last.artifact("audit")
+            if (
+                inputs == self.reading.hashes.request["inputs"]
+                and last.artifact("cohort") == self.steps["cohort"].output
+                and audit.is_finished()
+            ):
+                self.steps["audit"] = Step(INGEST, audit)
 
     def discover(self) -> None:
         settings = self.settings
@@ -134,10 +168,14 @@ class _Planner:
             ("cohort", "outcomes") if settings.reads_outcomes else ("cohort",),
             self._earlier(earlier="embedding"),
         )
-        numbers = (
-            {} if "partition" in self.steps else self._earlier(earlier_clustering="clustering")
-        )
-        self._fit(cluster.STAGE, ("cohort", "embedding", "partition"), numbers)
+        reads = ("cohort", "embedding", "partition")
+        if "partition" in self.steps:  # The numbers are the study's own.
+            self._fit(cluster.STAGE, reads, {})
+        elif self.earlier:
+            self._fit(cluster.STAGE, reads, self._earlier(earlier_clustering="clustering"))
+        else:
+            step = numbered_clustering(self.output, cluster.STAGE, self._made(*reads), settings)
+            self.steps["clustering"] = step
 
     def describe(self) -> None:
         stages: list[Stage[Any, Any]] = [explain.STAGE, classify.STAGE, evaluate.STAGE]

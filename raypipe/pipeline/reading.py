@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -166,6 +167,14 @@ def read(study: Study, hashes: Hashes) -> Reading:
     embedding(study.methods).check(cohort, outcomes, study)
     evaluate.check(outcomes, study)
     return Reading(study, hashes, ingested, Check(ingested.audit, estimate(cohort, ks, study)))
+
+
+def name_of(study: StudySource) -> str | None:
+    """Return what the report calls a study: its file, or the folder of a study.yaml."""
+    if not isinstance(study, str | os.PathLike):
+        return None
+    path = Path(files.redact(os.fspath(study))).absolute()
+    return path.parent.name if path.stem == "study" else path.stem
 
 
 def settings_of(study: Study) -> Settings:

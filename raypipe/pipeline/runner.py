@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,16 +12,14 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
     Progress,
-    TaskID,
+    SpinnerColumn,
     TextColumn,
     TimeElapsedColumn,
 )
 
 from raypipe.config import ClusterSettings, Settings
-from raypipe.errors import InputError
+from raypipe.errors import InputError, StorageError
 from raypipe.execution import steps, work
 from raypipe.execution.work import InlineEngine, one_thread, torch_device
 from raypipe.notes import Note, as_json
@@ -34,43 +32,53 @@ from raypipe.storage.output import Claim, Output
 from raypipe.storage.records import Findings, Stored
 from raypipe.storage.status import StatusWriter
 
-
-def progress_bars(console: Console) -> Progress:
-    """Return the display, to be entered while it is in use."""
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
-    return Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
-
-
-@contextmanager
-def tracked(stage: str, bars: Progress, status: StatusWriter) -> Iterator[work.Progress]:
-    """Yield the function through which a stage reports the finished items of its work."""
-    started, whole = time.perf_counter(), bars.add_task(stage, total=1)
-    rows: dict[str, TaskID] = {}
-    counts: dict[str, tuple[int, int]] = {}
-
-    def report(name: str, done: int, total: int) -> None:
-        if name not in rows:
-            rows[name] = bars.add_task(f"  {name}", total=total)
-        bars.update(rows[name], completed=done, total=total)
-        counts[name] = (done, total)
-        status.update(stage, work=counts, seconds=time.perf_counter() - started)
-
-    status.update(stage, state="running")
-    if not bars.console.is_terminal and not bars.console.is_jupyter:
-        bars.console.print(f"{stage}: started")  # A job's log shows no bars until the end.
-    state = "stopped"
-    try:
-        yield report
-        state = "finished"
-        bars.update(whole, completed=1)
-    finally:
-        status.update(stage, state=state, seconds=time.perf_counter() - started)
-
-
 _RAY_START_SECONDS, _PARALLEL_SHARE = 25, 0.75
 """What starting Ray and its workers costs, and the share of a run that then fans out as tasks."""
 
 _NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures"}
+_TITLES = {
+    "embed": "Scoring the patients",
+    "cluster": "Finding and testing subtypes",
+    "explain": "Explaining the subtypes",
+    "classify": "Fitting the classifier for new patients",
+    "evaluate": "Testing survival, markers and clinical variables",
+    "changes": "Comparing with the last version",
+    "match": "Rating the cell lines",
+}
+"""The stages that are shown on the terminal. `raypipe status` has every piece of their work."""
+
+
+def progress_lines(console: Console) -> Progress:
+    """Return the display, to be entered while it is in use."""
+    text = TextColumn("{task.description}", markup=False)
+    columns = (SpinnerColumn(finished_text="✓"), TimeElapsedColumn(), text)
+    live = console.is_terminal or console.is_jupyter
+    return Progress(*columns, console=console, refresh_per_second=4, disable=not live)
+
+
+@contextmanager
+def tracked(stage: str, lines: Progress, status: StatusWriter) -> Iterator[work.Progress]:
+    """Yield the function through which a stage reports the finished items of its work."""
+    started, title = time.perf_counter(), _TITLES.get(stage, "")
+    line = lines.add_task(title, total=1, visible=bool(title))
+    counts: dict[str, tuple[int, int]] = {}
+
+    def report(name: str, done: int, total: int) -> None:
+        counts[name] = (done, total)
+        finished = sum(done for done, _ in counts.values())
+        lines.update(line, description=f"{title} ({finished:,} tasks done)")
+        status.update(stage, work=counts, seconds=time.perf_counter() - started)
+
+    status.update(stage, state="running")
+    if title and lines.disable:  # A job's log gets plain lines.
+        lines.console.print(title)
+    state = "stopped"
+    try:
+        yield report
+        state = "finished"
+        lines.update(line, completed=1, description=title)
+    finally:
+        status.update(stage, state=state, seconds=time.perf_counter() - started)
 
 
 @dataclass(frozen=True)
@@ -111,26 +119,66 @@ def require_usable(output: Output, command: str) -> None:
 def carry_out(plan: Plan, output: Output, console: Console) -> Result:
     """Return the plan's result. If every step is finished, no engine is started."""
     artifacts = {step.output.stage: step.output.key for step in plan.steps}
-    name = fingerprint({"artifacts": artifacts, "summary": plan.summary, **plan.record})
+    shown = plan.settings.model_dump(mode="json", include={"figures", "title"})
+    name = fingerprint({"artifacts": artifacts, "summary": plan.summary, **plan.record, **shown})
     todo = [step for step in plan.steps if not step.output.is_finished()]
-    with StatusWriter(output.store, plan.command) as status:
+    with (
+        StatusWriter(output.store, plan.command) as status,
+        _unless_pruned(plan, name, output) as check,
+    ):
         waiting = {step.name for step in todo}
         for step in plan.steps:
             status.update(step.name, state="waiting" if step.name in waiting else "reused")
         if todo:
-            with _executor(todo, plan) as execute, progress_bars(console) as bars:
+            with _executor(todo, plan) as execute, progress_lines(console) as lines:
                 for stage, group in groupby(todo, key=lambda step: step.name):
-                    with tracked(stage, bars, status) as report:
+                    with tracked(stage, lines, status) as report:
                         for step in group:
+                            check()
                             execute(step, report)
         version = output.version(name)
         if version is None or not version.is_whole():
             settings = plan.settings.model_dump(mode="json", include=set(Settings.model_fields))
             record = {"command": plan.command, "settings": settings, "artifacts": artifacts}
             record = {**record, **plan.record}
-            version = output.save(name, *_results(plan, output.store, record))
+            results = _results(plan, output.store, record)
+            check()
+            version = output.save(name, *results)
+        check()
         output.publish(version, plan.claim)
     return Result(version)
+
+
+@contextmanager
+def _unless_pruned(plan: Plan, name: str, output: Output) -> Iterator[Callable[[], None]]:
+    """Yield a check that stops a command which read its input before the output was pruned.
+
+    `prune` waits for live commands, but a suspended one looks dead. When it wakes, it holds the
+    patients who were removed, so whatever it has written since is removed again.
+    """
+
+    def is_stale() -> bool:
+        return plan.claim is not None and plan.claim.last_prune != output.last_prune()
+
+    def check() -> None:
+        if is_stale():
+            raise StorageError(
+                f"{output.root.uri} was pruned after this command read its input, which may name "
+                "patients who have withdrawn. Nothing of it was kept. Run the command again."
+            )
+
+    try:
+        check()
+        yield check
+    finally:
+        if is_stale():
+            if name != output.current_name():
+                output.store.remove(f"versions/{name}")
+            used = {pair for v in output.versions() for pair in v.record["artifacts"].items()}
+            for artifact in (step.output for step in plan.steps):
+                if (artifact.stage, artifact.key) not in used:
+                    output.store.remove(artifact.folder)
+            check()
 
 
 def choose_engine(settings: ClusterSettings, cpu_seconds: float) -> str:

@@ -99,12 +99,15 @@ _FIT = ("cohort", "embedding", "clustering")
 def add_version(
     command: str,
     reading: Reading,
-    overrides: Remembered,
+    about: Mapping[str, object],
     output: Output,
     claim: Claim,
     console: Console,
 ) -> Result:
-    """Return the study's result. If another command publishes first, plan again from that."""
+    """Return the study's result. If another command publishes first, plan again from that.
+
+    `about` goes into the version's record.
+    """
     refreshing = command == "refresh"
     while True:
         latest = output.latest()
@@ -122,7 +125,7 @@ def add_version(
             and is_current_and_whole(latest, output)
         ):
             return unchanged(latest, output, console)
-        record = {**plan.record, "overrides": overrides}
+        record = {**plan.record, **about}
         result = carry_out(
             replace(plan, command=command, record=record, claim=claim), output, console
         )
@@ -153,12 +156,12 @@ def unchanged(version: Version, output: Output, console: Console) -> Result:
 
 def _plan(reading: Reading, output: Output, latest: Version | None, refreshing: bool) -> Plan:
     if latest is None:
-        return plan_study(reading, output.store, None)
+        return plan_study(reading, output, None)
     refreshed = "changes" in latest.record["artifacts"]
     earlier = _last_whole_fit(latest, output) if refreshing or refreshed else None
     if earlier:
         _require_shared_patients(reading, earlier, output)
-    plan = plan_study(reading, output.store, earlier)
+    plan = plan_study(reading, output, earlier)
     cohort = next(step.output for step in plan.steps if step.output.stage == "cohort")
     same_cohort = cohort == latest.artifact("cohort")
     if not refreshing and not same_cohort:
@@ -194,7 +197,7 @@ def _require_same_assays(reading: Reading, current: Version, output: Output) -> 
     for name, sha256 in current.record["assays"].items():
         if reading.hashes.assays.get(name, sha256) != sha256:
             raise InputError(
-                f"{output.root.uri} holds a finished run on other {name} data, and a new fit "
-                "would renumber its subtypes. Use `raypipe refresh`, which keeps their numbers, "
+                f"{output.root.uri} holds a finished run on other {name} data. "
+                "Use `raypipe refresh`, which reports what has changed, "
                 "or give the changed cohort an output of its own."
             )

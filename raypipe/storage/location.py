@@ -25,7 +25,7 @@ _REQUESTS_AT_ONCE = 10  # As many as botocore keeps connections for.
 
 @dataclass(frozen=True)
 class Location:
-    """Everything under `uri`. Paths are relative to it and use forward slashes."""
+    """Everything under `uri`. Paths are relative to it. All use forward slashes, on Windows too."""
 
     uri: str
 
@@ -34,7 +34,7 @@ class Location:
         """Return the location that `uri` means here, so that other processes agree on it."""
         text = os.fspath(uri)
         if "://" not in text:
-            return cls(str(Path(text).expanduser().resolve()))
+            return cls(Path(text).expanduser().resolve().as_posix())
         address = urlsplit(text)
         if "@" in address.netloc or address.query:
             raise InputError(
@@ -44,6 +44,12 @@ class Location:
         if address.scheme not in fsspec.available_protocols():
             raise InputError(f"{text}: unknown kind of address. Give a folder or an s3:// URI.")
         return cls(text.rstrip("/"))
+
+    @classmethod
+    def split(cls, uri: str) -> tuple["Location", str]:
+        """Return the folder and the name of a file, whose `uri` is spelt as `of` spells it."""
+        folder, _, name = uri.rpartition("/")
+        return cls(folder), name
 
     def child(self, folder: str) -> "Location":
         """Return a folder within this one."""

@@ -2,6 +2,7 @@
 
 import os
 import time
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -21,6 +22,10 @@ from raypipe.storage.artifacts import (
 from raypipe.storage.encoding import SUMMARY
 from raypipe.storage.location import Location, at_once
 
+RECORDS = ("version.json", "version.copy.json")
+"""A version's record is kept twice: without it, nothing says which artifacts are the version's."""
+
+_PRUNED = "pruned.json"
 _CORE_FILES = {SUMMARY, "report.html"} | {
     f"{table}.{suffix}"
     for table in ("clusters", "scores", "matches")
@@ -57,7 +62,8 @@ class Version:
 
     def is_whole(self) -> bool:
         """Return whether every file is as it was written."""
-        return all(at_once(lambda file: bool(self._verified(file)), self.record["files"]))
+        recorded = self.store.read_json(f"versions/{self.name}/{RECORDS[0]}") is not None
+        return recorded and all(at_once(lambda f: bool(self._verified(f)), self.record["files"]))
 
     def _verified(self, file: str) -> bytes | None:
         content = self.store.read(f"versions/{self.name}/{file}")
@@ -73,10 +79,13 @@ class Claim(NamedTuple):
         Higher for a command that began to read its input later.
     follows
         The version that was current when the command planned its work.
+    last_prune
+        What `Output.last_prune` was when the command began.
     """
 
     number: int
     follows: str | None
+    last_prune: str | None
 
 
 class Output:
@@ -90,7 +99,8 @@ class Output:
 
     def version(self, name: str) -> Version | None:
         """Return the version called `name`, if it was finished."""
-        if (record := self.store.read_json(f"versions/{name}/version.json")) is None:
+        copies = (self.store.read_json(f"versions/{name}/{file}") for file in RECORDS)
+        if (record := next(filter(None, copies), None)) is None:
             return None
         require_known_format(record, self.root.uri)
         return Version(self.store, name, record)
@@ -119,14 +129,23 @@ class Output:
             "libraries": library_versions(),
             "files": {file: checksum(content) for file, content in files.items()},
         }
-        self.store.write_json(f"versions/{name}/version.json", record)
+        for file in RECORDS:
+            self.store.write_json(f"versions/{name}/{file}", record)
         return Version(self.store, name, record)
 
     def claim(self, *, reads_input: bool = True) -> Claim:
         """Return the claim of a command that starts now. Without new input, it overtakes nobody."""
         # Counting on from the last claim keeps a clock that is wrong from shutting others out.
         number = max(self._last_claim()[0] + 1, time.time_ns() if reads_input else 0)
-        return Claim(number, self.current_name())
+        return Claim(number, self.current_name(), self.last_prune())
+
+    def last_prune(self) -> str | None:
+        """Return a mark that changes whenever the output is pruned."""
+        return self.store.read_json(_PRUNED)
+
+    def mark_pruned(self) -> None:
+        """Tell the commands that read their input before now that they may no longer write."""
+        self.store.write_json(_PRUNED, uuid.uuid4().hex)
 
     def latest(self) -> Version | None:
         """Return the current version, or if the pointer is lost, the newest."""
@@ -194,7 +213,10 @@ class Output:
             if checksum(content) in {version.record["files"][name] for version in holders}:
                 return True
             # A copy that was cut short holds nothing of the user's.
-            return any((v._verified(name) or b"").startswith(content) for v in holders)
+            if any((v._verified(name) or b"").startswith(content) for v in holders):
+                return True
+            unrecorded = set(self.store.names("versions")) - {v.name for v in versions()}
+            return any(self.store.read(f"versions/{v}/{name}") == content for v in unrecorded)
 
         return dict(zip(present, at_once(owned, present), strict=True))
 

@@ -52,6 +52,7 @@ def test_a_stopped_driver_resumes_within_its_stage(
         "artifacts/clustering/*/values-*",
         "artifacts/cohort/*/manifest.json",
         "versions/*/scores.tsv",
+        "versions/*/version.json",
         "current.json",
     ],
 )

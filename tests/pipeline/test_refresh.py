@@ -10,12 +10,12 @@ import raypipe
 from raypipe import api
 from raypipe.data.simulate import simulate
 from raypipe.io import files
-from raypipe.pipeline import versions
+from raypipe.pipeline import runner, versions
 from raypipe.storage import status
-from raypipe.storage.encoding import decode_frame
 from raypipe.storage.location import Location
 from raypipe.storage.output import Output
 from tests.support.cohorts import without
+from tests.support.runs import traces
 
 HERE = {"engine": "inline", "quiet": True}
 FIRST = {"method": "pca", "protocol": "quick", "k": 3, "permutations": 0, "names.2": "Immune"}
@@ -157,6 +157,30 @@ def test_an_override_of_the_input_is_never_dropped_silently(first):
     assert LEAVER not in numbers(written)
 
 
+def test_numbers_and_names_follow_their_patients_when_a_study_is_run_again(first):
+    before = raypipe.load(first)
+    largest = list(numbers(before).index[numbers(before) == 1])
+    fewer = study(EARLY, samples={"exclude": largest[10:]})
+
+    after = raypipe.run(fewer, first, **HERE, **FIRST)
+
+    assert_kept(before, after)
+    assert numbers(after).value_counts().idxmin() == 1
+    assert set(after.clusters.query("name == 'Immune'")["cluster"]) == {2}
+    assert raypipe.run(fewer, first, **HERE, **FIRST).version.name == after.version.name
+    assert not computed(first)
+
+
+def test_a_table_that_is_clustered_again_keeps_its_numbers(history, tmp_path):
+    scores = raypipe.load(history[0]).scores.set_index("sample")
+    few = {"k": 3, "protocol": "quick", "permutations": 0, **HERE}
+    before = raypipe.cluster(scores, tmp_path, **few)
+
+    fewer = scores.drop(numbers(before).index[numbers(before) == 1][10:])
+
+    assert_kept(before, raypipe.cluster(fewer, tmp_path, **few))
+
+
 def test_a_cohort_of_strangers_is_refused(first):
     before = stored(first)
     with pytest.raises(raypipe.InputError, match="shares no patient"):
@@ -234,19 +258,6 @@ def test_a_newer_refresh_follows_on_from_an_older_one_that_finishes_meanwhile(
     assert raypipe.load(first).table("patient_changes")["sample"].tolist() == [LEAVER]
 
 
-def traces(out, needles):
-    """The files in which any of `needles` occurs, once Parquet is decoded."""
-    found = []
-    for path, content in stored(out).items():
-        if path.endswith(".parquet"):
-            frame = decode_frame(content)
-            packed = list(frame) == ["name", "dtype", "shape", "data"]
-            content = b"".join(frame["data"]) if packed else frame.to_csv().encode()
-        if any(needle in content for needle in needles):
-            found.append(path)
-    return found
-
-
 @pytest.mark.parametrize("way", ["deleted", "excluded", "left in the clinical table"])
 def test_refresh_and_prune_leave_no_trace_of_a_patient(first, way):
     cohort = raypipe.load(first).version.artifact("cohort").read()
@@ -299,3 +310,23 @@ def test_prune_and_a_refresh_keep_out_of_each_others_way(second):
 
     store.write_json("running/killed.json", {"command": "refresh", "updated": 0})
     assert len(raypipe.prune(second).removed) == 2
+
+
+def test_a_suspended_refresh_does_not_write_a_pruned_patient_back(first, monkeypatch):
+    execute, asleep = runner.steps.execute, [True]
+
+    def waking_after_a_prune(step, *arguments):
+        if asleep and step.stage:
+            asleep.clear()
+            refresh(study(LATE), first)
+            with monkeypatch.context() as patch:
+                patch.setattr(status, "_SILENCE_SECONDS", -1)
+                raypipe.prune(first)
+        execute(step, *arguments)
+
+    monkeypatch.setattr(runner.steps, "execute", waking_after_a_prune)
+    with pytest.raises(raypipe.RaypipeError, match="pruned after this command read its input"):
+        refresh(study(FULL), first)
+
+    assert traces(first, [LEAVER.encode()]) == []
+    assert raypipe.load(first).version.is_whole()

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import raypipe
+from tests.support.runs import traces
 
 
 def unpack(number, folder):
@@ -58,3 +59,19 @@ def test_a_classifier_exported_by_format_2_still_gives_its_calls(tmp_path):
     now = raypipe.predict(tmp_path / "classifier.parquet", study, tmp_path / "again", quiet=True)
     assert (numbers(now)[then.index] == then).all()
     assert "<svg" in Path(raypipe.report(tmp_path / "calls")).read_text()
+
+
+def test_an_upgrade_keeps_the_numbers_and_can_prune_what_was_stored_as_sentences(tmp_path):
+    study, out = unpack(2, tmp_path)
+    old = numbers(raypipe.load(out))
+    leavers = list(old.index[old == 1][8:])
+    settings = {"protocol": "quick", "k": 3, "samples.exclude": leavers, "engine": "inline"}
+
+    raypipe.prune(out)
+    warning = raypipe.load(out).summary["warnings"][0]
+    again = numbers(raypipe.run(study, out, quiet=True, **settings))
+    raypipe.prune(out)
+
+    assert "an earlier release wrote" in warning
+    assert (again == old.drop(leavers)).mean() >= 0.95
+    assert traces(out, [name.encode() for name in leavers]) == []

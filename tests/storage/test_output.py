@@ -96,11 +96,13 @@ def test_a_sweep_keeps_one_version_and_the_users_files(any_uri):
         output.publish(output.save(name, {f"{name}.tsv": b"1", "summary.json": b"{}"}, record))
         output.root.write(f"reports/{name}/report.html", b"drawn again")
     output.store.write("artifacts/cohort/new/tasks/0.parquet", b"old")
-    output.root.write("mine/old.txt", b"mine")
+    mine = ["mine/old.txt", "reports/new/comments.txt", "reports/old/comments.txt"]
+    for path in mine:
+        output.root.write(path, b"mine")
 
-    assert keep_only(output, output.current()) == (["old"], ["mine/old.txt"])
+    assert keep_only(output, output.current()) == (["old"], mine)
 
-    assert [f for f in output.root.files() if "old" in f or "tasks" in f] == ["mine/old.txt"]
+    assert [f for f in output.root.files() if "old" in f or "tasks" in f] == mine[::2]
     assert output.current().is_whole()
     assert output.current().artifact("cohort").read() == {"name": "new"}
 

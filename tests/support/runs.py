@@ -1,4 +1,5 @@
 import raypipe
+from raypipe.storage.encoding import decode_frame
 from raypipe.storage.output import Output
 
 
@@ -10,3 +11,18 @@ def assert_same(out, undisturbed):
 
 def saved_tasks(out, artifact="clustering"):
     return list(out.glob(f"raypipe-store/artifacts/{artifact}/*/tasks/*/*/*.parquet"))
+
+
+def traces(out, needles):
+    """The files in which any of `needles` occurs, once Parquet is decoded."""
+    found = []
+    root = Output(out).root
+    for path in root.files():
+        content = root.read(path)
+        if path.endswith(".parquet"):
+            frame = decode_frame(content)
+            packed = list(frame) == ["name", "dtype", "shape", "data"]
+            content = b"".join(frame["data"]) if packed else frame.to_csv().encode()
+        if any(needle in path.encode() + content for needle in needles):
+            found.append(path)
+    return found
