@@ -1,5 +1,4 @@
 """Stored results as figures and one offline page.
 
-A part of the page is a function from a `Source` to blocks. `outline` lists the parts, and `page`
-draws them.
+A part of the page is a function from a `Source` to blocks. `page` lists the parts and draws them.
 """

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from raypipe.notes import Note
 from raypipe.reporting.attributions import leading_scores
-from raypipe.reporting.audit import without_folders
 from raypipe.reporting.blocks import (
     Blocks,
     Cell,
@@ -19,8 +19,9 @@ from raypipe.reporting.blocks import (
     number,
     p_is,
     plain,
+    public,
 )
-from raypipe.reporting.source import NoData, Source
+from raypipe.reporting.source import MIN_GROUP, NoData, Source
 
 LEVEL = 0.05
 
@@ -107,7 +108,8 @@ def headline(source: Source) -> str:
     """Return the result in one line."""
     if source.record["command"] == "compare":
         return f"{len(source.table('runs'))} runs side by side"
-    summary, n, k = source.summary, f"{source.summary['n_samples']:,}", len(source.sizes)
+    summary, k = source.summary, len(set(source.clusters) - {0})
+    n = f"{summary['n_samples']:,}"
     if source.record["command"] == "match":
         return f"{summary['n_fit']:,} of {n} samples fit the tumours"
     if source.record["command"] == "predict":
@@ -122,13 +124,25 @@ def headline(source: Source) -> str:
 
 
 _UNTESTED = "Whether the clusters are distinct was not tested, so treat them as exploratory."
+_VERDICTS = {
+    "distinct": "Few samples lie between the groups, and the groups come back under resampling.",
+    "continuum": "The samples vary, but no gap separates the groups.",
+    "none": "Data without subtypes would give groups like these.",
+}
 _FIRM, _NAMED, _CLEAR = 0.8, 3, 0.5
 
 
+def _verdict(source: Source) -> str:
+    notes = map(Note.from_json, source.summary.get("verdict_notes", []))
+    text = source.summary.get("verdict_text") or " ".join(str(n.withheld()) for n in notes)
+    return text or _VERDICTS.get(source.summary["verdict"], _UNTESTED)
+
+
+@public
 def certainty(source: Source) -> Blocks:
     """The verdict, and how many samples keep their cluster under resampling."""
-    lines = [source.summary.get("verdict_text") or _UNTESTED]
-    if source.has("silhouettes"):
+    lines = [_verdict(source)]
+    if source.has("silhouettes") and not source.anonymous:
         firm = (source.samples["confidence"] >= _FIRM).mean()
         baseline = source.summary.get("baseline", {}).get("text", "")
         lines.append(
@@ -138,6 +152,7 @@ def certainty(source: Source) -> Blocks:
     yield Text(lines, "How many, and how sure?")
 
 
+@public
 def marks(source: Source) -> Blocks:
     """A row for each subtype, with what sets it apart."""
     columns = {
@@ -151,7 +166,7 @@ def marks(source: Source) -> Blocks:
     rows: list[list[str | Cell]] = [
         [
             chip(source, c),
-            f"{n:,} ({n / len(source.clusters):.0%})",
+            f"{n:,} ({n / sum(source.sizes.values()):.0%})",
             *(v[i] for v in found.values()),
         ]
         for i, (c, n) in enumerate(source.sizes.items())
@@ -196,12 +211,14 @@ def _mutations(source: Source, cluster: int) -> str:
     )
 
 
+@public
 def survival(source: Source) -> Blocks:
     """The main test of each endpoint."""
     lines = [survival_sentences(source, name)[0] for name in source.entry("endpoints")]
     yield Text(lines, "Does survival differ?")
 
 
+@public
 def meaning(source: Source) -> Blocks:
     """Agreement with known classes and with clinical variables."""
     lines = [label_sentence(source, name) for name in source.summary.get("labels", {})]
@@ -209,19 +226,35 @@ def meaning(source: Source) -> Blocks:
         names = clinical["associated"]
         named = listed(names[:8] + ([f"{len(names) - 8} more"] if names[8:] else []))
         lines.append(
-            f"Of {clinical['tested']:,} clinical variable(s), the subtypes differ in "
-            f"{named or 'none'} (q < 0.05)."
+            f"The subtypes differ in {named} (q < 0.05, allowing for all clinical variables)."
+            if names
+            else "The subtypes are not shown to differ in any clinical variable (q < 0.05)."
         )
     if lines:
         yield Text(lines, "Do they match what is known?")
 
 
+@public
 def worries(source: Source) -> Blocks:
     """Every warning."""
     title = "What to worry about"
-    if warnings := source.summary["warnings"]:
-        yield Text([without_folders(source, warning) for warning in warnings], title, "warning")
+    if warnings := source.warnings:
+        yield Text([source.words(warning) for warning in warnings], title, "warning")
     else:
         tested = source.summary.get("confounders", {}).get("tested")
         more = f" The subtypes were tested against {listed(tested)}." if tested else ""
         yield Text([f"No check gave a warning.{more}"], title)
+
+
+@public
+def withheld(source: Source) -> Blocks:
+    """What an anonymous page leaves out."""
+    if source.anonymous:
+        text = (
+            f"It names no sample or file, and shows no count of under {MIN_GROUP} patients. Such a "
+            "cell is hidden together with others, so that it does not follow by subtraction, and "
+            "totals are rounded."
+        )
+        if source.small_groups:
+            text += f" A group of under {MIN_GROUP} is left out of every table, figure and share."
+        yield Text([text], "This page is anonymous")

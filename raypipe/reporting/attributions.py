@@ -5,7 +5,16 @@ from typing import Any
 
 import pandas as pd
 
-from raypipe.reporting.blocks import Blocks, LookUp, Plot, feature_names, number, plain, tabulate
+from raypipe.reporting.blocks import (
+    Blocks,
+    LookUp,
+    Plot,
+    feature_names,
+    number,
+    plain,
+    public,
+    tabulate,
+)
 from raypipe.reporting.figures import WIDTH, Group, Rows, Sheet, other_colours
 from raypipe.reporting.source import Source, colour
 
@@ -36,6 +45,7 @@ def _signed(values: pd.Series) -> list[str]:
     return ["+" * (value > 0) + number(value + 0.0) for value in values.round(2)]
 
 
+@public
 def scores(source: Source) -> Blocks:
     """The pathways or factors that speak for each subtype."""
     table = leading_scores(source)
@@ -52,6 +62,7 @@ def scores(source: Source) -> Blocks:
     yield Plot("shap_scores", title, f"{caption}.", rows.sheet)
 
 
+@public
 def features(source: Source) -> Blocks:
     """The features that speak for each subtype."""
     table = source.table("subtype_features").sort_values(["cluster", "rank"], kind="stable")
@@ -64,6 +75,7 @@ def features(source: Source) -> Blocks:
     yield Plot("shap_features", "The features that speak for each subtype", caption, rows.sheet)
 
 
+@public
 def assays(source: Source) -> Blocks:
     """How much each assay contributes to each subtype."""
     table = source.table("subtype_assays")
@@ -76,6 +88,7 @@ def assays(source: Source) -> Blocks:
         yield Plot("shap_assays", "The assays behind each subtype", caption, rows.sheet)
 
 
+@public
 def within_scores(source: Source) -> Blocks:
     """The features that drive each subtype's leading score, as in PathME's figure 3."""
     table = source.table("subtype_shap").sort_values("rank", kind="stable")
@@ -95,6 +108,7 @@ def within_scores(source: Source) -> Blocks:
     yield Plot("shap_within_scores", "Inside each subtype's leading score", caption, rows.sheet)
 
 
+@public
 def by_assay(source: Source) -> Blocks:
     """Each subtype's leading pathways by each assay alone."""
     table = source.table("subtype_scores", kind="pathway")
@@ -125,12 +139,10 @@ _FIELDS = {
 
 def look_up(source: Source) -> Blocks:
     """Each sample's subtype, the study's own clinical variables, and the reasons for the call."""
-    if source.anonymous:
-        return
     table = source.samples.set_index("sample")
-    for name in ("silhouettes", "margins", "set_apart"):
-        if source.has(name):
-            more = source.tables[name].set_index("sample")
+    for more in (source.rows("silhouettes"), source.rows("margins"), source.rows("set_apart")):
+        if len(more):
+            more = more.set_index("sample")
             table = table.join(more[more.columns.difference(table.columns)])
     for name in {"rival", "closest"} & set(table):
         table[name] = table[name].map(source.label)

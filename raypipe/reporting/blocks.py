@@ -1,9 +1,9 @@
 """What a page is made of, and numbers as it spells them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -65,6 +65,19 @@ class LookUp:
 
 Block = Text | Table | Plot | LookUp
 Blocks = Iterator[Block]
+Part = Callable[[Source], Blocks]
+AnyPart = TypeVar("AnyPart", bound=Callable[..., Blocks])
+PUBLIC_PARTS: set[Callable[..., Blocks]] = set()
+
+
+def public(part: AnyPart) -> AnyPart:
+    """Let an anonymous page have this part.
+
+    It must show no name and no value of the clinical table from an artifact, and must pass any
+    number of patients that it counts itself through `anonymity.count`.
+    """
+    PUBLIC_PARTS.add(part)
+    return part
 
 
 def number(value: Any) -> str:

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import to_rgba_array
 
-from raypipe.reporting.anonymity import MIN_GROUP
 from raypipe.reporting.answer import label_sentence
 from raypipe.reporting.blocks import (
     Blocks,
@@ -13,6 +12,7 @@ from raypipe.reporting.blocks import (
     Table,
     number,
     p_value,
+    public,
     tabulate,
     with_intervals,
 )
@@ -31,36 +31,33 @@ from raypipe.reporting.source import Source, colour
 _MAX_NAMED = 5
 
 
+@public
 def characteristics(source: Source) -> Blocks:
     """The baseline table of a clinical paper."""
     table = source.table("patient_characteristics")
     tests = source.table("clinical_tests").set_index("variable")
-    least = MIN_GROUP if source.anonymous else 0
-    sizes = {cluster: n for cluster, n in source.sizes.items() if n >= least}
     cells = table.set_index(["variable", "level", "cluster"])["text"].to_dict()
-    totals = table[table["cluster"] == 0].set_index(["variable", "level"])["n"]
+    clusters = [0] * (not source.anonymous) + list(source.sizes)
     rows, last = [], None
-    for (variable, level), total in totals.items():
-        if total < least:
-            continue
+    for variable, level in dict.fromkeys(zip(table["variable"], table["level"], strict=True)):
         first, last = variable != last, variable
         tested = tests.loc[variable] if first and variable in tests.index else None
-        values = [cells.get((variable, level, cluster), "–") for cluster in (0, *sizes)]
+        values = [cells.get((variable, level, cluster), "–") for cluster in clusters]
         p = ["", ""] if tested is None else [p_value(tested[f"{t}_value"]) for t in "pq"]
         rows.append([variable if first else "", level, *values, *p])
-    name = source.label if len(sizes) <= _MAX_NAMED else str
-    heads = [Cell(f"{name(c)} (n\xa0=\xa0{n:,})", colour(c)) for c, n in sizes.items()]
-    everyone = f"All (n\xa0=\xa0{len(source.clusters):,})"
-    caption = (
-        "Patients (%), or the median and quartiles. q is adjusted by Benjamini and Hochberg's "
-        "method; clinical_tests.tsv names each test. In full: patient_characteristics.tsv."
+    name = source.label if len(source.sizes) <= _MAX_NAMED else str
+    heads = [Cell(f"{name(c)} (n\xa0=\xa0{n:,})", colour(c)) for c, n in source.sizes.items()]
+    everyone = [f"All (n\xa0=\xa0{len(source.clusters):,})"] * (not source.anonymous)
+    caption = "Patients (* is withheld)" if source.anonymous else "Patients (%)"
+    caption += (
+        ", or the median and quartiles. q is adjusted by Benjamini and Hochberg's method; "
+        "clinical_tests.tsv names each test. In full: patient_characteristics.tsv."
     )
-    if source.anonymous:
-        caption += f" Subtypes and values with under {least} patients are withheld."
-    titles: list[str | Cell] = ["Variable", "", everyone, *heads, "p", "q"]
+    titles: list[str | Cell] = ["Variable", "", *everyone, *heads, "p", "q"]
     yield Table("Patients' characteristics", titles, rows, caption, range(2, len(titles)))
 
 
+@public
 def confounders(source: Source) -> Blocks:
     """Whether the subtypes follow site, batch, purity, sex or missing assays."""
     heads = {"kind": "Kind", "variable": "Variable", "test": "Test", "n": "Patients"}
@@ -81,16 +78,17 @@ def complete_cases(source: Source) -> Blocks:
     yield tabulate(source, table, heads, title, file="complete_cases", folded=True)
 
 
+@public
 def agreement(source: Source, label: str) -> Blocks:
     """A flow from the subtypes to a label's classes, beside the ROC curves of the scores."""
     counts = source.table("label_counts", label=label)
     sizes = counts.groupby("class")["n"].sum().sort_values(ascending=False, kind="stable")
-    sizes = sizes[sizes >= (MIN_GROUP if source.anonymous else 0)]
     named = sizes.index[: len(OTHER_COLOURS) - (len(sizes) > len(OTHER_COLOURS))]
     classes = counts["class"].where(counts["class"].isin(named), "(others)")
     flows = counts.pivot_table("n", "cluster", classes, "sum", fill_value=0)
     tints, sheet = other_colours(list(flows)), Sheet()
-    curves = source.rows("label_roc", label=label)
+    # Each step of a curve is a patient.
+    curves = pd.DataFrame() if source.anonymous else source.rows("label_roc", label=label)
     right = 4.1 if len(curves) else 6.0
     sheet.heading(0, 0.1, f"{'(a) ' if len(curves) else ''}From the subtypes to “{label}”", right)
     starts = [(source.label(cluster), colour(cluster)) for cluster in flows.index]
@@ -108,6 +106,7 @@ def agreement(source: Source, label: str) -> Blocks:
     yield Plot(f"labels_{label}", f"Agreement with “{label}”", caption, sheet)
 
 
+@public
 def each_assay(source: Source) -> Blocks:
     """Each assay's clusters and c-index beside the joint ones."""
     table = source.table("each_assay").set_index("assay")
@@ -126,6 +125,9 @@ def each_assay(source: Source) -> Blocks:
     caption = "Each assay was embedded and clustered alone, into as many clusters as the joint run."
     yield tabulate(source, table, heads, "Each assay alone", caption, file="each_assay")
 
+
+def own_clusters(source: Source) -> Blocks:
+    """Each patient's cluster by each assay alone."""
     found = source.table("each_assay_clusters").pivot(
         index="sample", columns="assay", values="cluster"
     )

@@ -33,13 +33,12 @@ def subtypes(source: Source) -> Blocks:
     caption = (
         "Drift is the shift of the centre, as a share of the way to the nearest other subtype."
     )
-    yield tabulate(source, source.table("subtype_changes"), heads, "The subtypes", caption, most=40)
+    table = source.table("subtype_changes")
+    yield tabulate(source, table, heads, "The subtypes", caption, most=40)
 
 
 def patients(source: Source) -> Blocks:
     """Who was added or moved. Those who withdrew are counted but not named."""
-    if source.anonymous:
-        return
     table = source.table("patient_changes").query("change != 'withdrawn'")
     table = table.sort_values("change", ascending=False, kind="stable")
     heads = {"sample": "Sample", "change": "Change", "earlier_cluster": "Before", "cluster": "Now"}
@@ -49,7 +48,7 @@ def patients(source: Source) -> Blocks:
     table = source.table("newcomers").rename(columns={"predicted": "predicted_cluster"})
     heads = {"sample": "Sample", "cluster": "Now", "predicted_cluster": "The old classifier's call"}
     heads |= {"confidence": "Confidence", "reason": "Why no call"}
-    yield tabulate(source, table, heads, "The newcomers", file="newcomers", most=40, folded=True)
+    yield tabulate(source, table, heads, "The new patients", file="newcomers", most=40, folded=True)
 
 
 def runs(source: Source) -> Blocks:

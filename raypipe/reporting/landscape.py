@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from threadpoolctl import threadpool_limits
 
-from raypipe.clustering.partition import Clustering, directions
+from raypipe.clustering.partition import Clustering
 from raypipe.data.cohort import Cohort
-from raypipe.reporting.blocks import Blocks, Plot, plain
+from raypipe.reporting.blocks import Blocks, Plot, plain, public
 from raypipe.reporting.figures import (
     DIVERGING,
     GREY,
@@ -27,12 +27,13 @@ from raypipe.reporting.figures import (
 )
 from raypipe.reporting.source import NoData, Source, colour
 from raypipe.stats.pca import principal_components
-from raypipe.stats.scaling import fit_scaler, standardise
+from raypipe.stats.scaling import directions, fit_scaler, standardise
 from raypipe.stats.seeds import generator
 
 _HEATMAP_ROWS, _MAX_TRACKS, MAP_DIMENSIONS, MIN_MAPPED = 32, 6, 30, 6
 
 
+@public
 def heatmap(source: Source) -> Blocks:
     """The scores that best tell each cluster from the rest, under the clinical annotation."""
     scores = source.table("scores").iloc[:, 1:]
@@ -74,6 +75,7 @@ def _telling(z: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     return columns[np.lexsort((-means[owners, columns], owners))]
 
 
+@public
 def maps(source: Source) -> Blocks:
     """The space that was clustered, in two dimensions."""
     assigner = Clustering.from_parts(source.artifact("clustering")).assigner
@@ -128,8 +130,10 @@ def map_panels(sheet: Sheet, points: np.ndarray, seed: int) -> list[tuple[Axes, 
         raise NoData("map")
     unit, seed, found = directions(points), seed % 2**32, {}
     with warnings.catch_warnings(action="ignore"):
-        left, lengths, _ = np.linalg.svd(unit - unit.mean(axis=0), full_matrices=False)
-        components = (left * lengths)[:, :MAP_DIMENSIONS]
+        centred = unit - unit.mean(axis=0)
+        components = centred @ principal_components(centred, MAP_DIMENSIONS).axes
+        if components.shape[1] < 2:
+            raise NoData("map")
         found["t-SNE"] = t_sne(components, seed)
         if find_spec("umap"):
             from umap import UMAP
@@ -138,7 +142,7 @@ def map_panels(sheet: Sheet, points: np.ndarray, seed: int) -> list[tuple[Axes, 
             umap = UMAP(neighbours, init="random", random_state=seed)
             found["UMAP"] = umap.fit_transform(components)
     labels = [(name, f"{name} 1", f"{name} 2") for name in found]
-    shares = lengths**2 / np.square(lengths).sum()
+    shares = np.square(components).sum(axis=0) / np.square(centred).sum()
     labels.append(("Principal components", f"PC 1 ({shares[0]:.0%})", f"PC 2 ({shares[1]:.0%})"))
     panels = unscaled_panels(sheet, labels)
     return list(zip(panels, [*found.values(), components[:, :2]], strict=True))
@@ -147,6 +151,7 @@ def map_panels(sheet: Sheet, points: np.ndarray, seed: int) -> list[tuple[Axes, 
 _FACTORS, _COLUMNS, _MAP_FEATURES = 24, 400, 2000
 
 
+@public
 def correlations(source: Source) -> Blocks:
     """The features that follow each factor, assay by assay, after figure 3A of the maui paper."""
     table = source.table("score_features")
@@ -178,6 +183,7 @@ def correlations(source: Source) -> Blocks:
     yield Plot("factor_features", "The features that follow each factor", caption, sheet)
 
 
+@public
 def assay_maps(source: Source) -> Blocks:
     """A t-SNE of each assay's features, after figure 2 of the PathME paper."""
     if not source.has("each_assay"):

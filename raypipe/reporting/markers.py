@@ -4,7 +4,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import to_rgba_array
 
-from raypipe.reporting.blocks import Blocks, Plot, feature_names, number, p_is, plain, tabulate
+from raypipe.reporting.blocks import (
+    Blocks,
+    Plot,
+    feature_names,
+    number,
+    p_is,
+    plain,
+    public,
+    tabulate,
+)
 from raypipe.reporting.figures import (
     DIVERGING,
     GREY,
@@ -26,6 +35,7 @@ _RANDOM = "A value in brackets is within the range of random sets of as many gen
 _DESCRIPTIVE = "These data formed the subtypes, so the differences describe them and test nothing."
 
 
+@public
 def activity(source: Source) -> Blocks:
     """The gene sets that are highest and lowest in each subtype, assay by assay."""
     table = source.table("activity").dropna(subset="difference")
@@ -40,6 +50,7 @@ def activity(source: Source) -> Blocks:
     yield Plot("activity", "Gene sets that are high or low in each subtype", caption, sheet)
 
 
+@public
 def signatures(source: Source) -> Blocks:
     """The study's own signatures in each subtype."""
     table = source.table("signature_activity")
@@ -80,6 +91,7 @@ def _differences(source: Source, table: pd.DataFrame) -> Sheet:
     return sheet
 
 
+@public
 def marker_heatmap(source: Source) -> Blocks:
     """Each subtype's markers in each assay, patient by patient."""
     table = source.table("marker_heatmap")
@@ -103,6 +115,7 @@ def marker_heatmap(source: Source) -> Blocks:
     yield Plot("markers", "Markers of each subtype", caption + _DESCRIPTIVE, sheet)
 
 
+@public
 def marker_table(source: Source) -> Blocks:
     """The strongest markers, with their fold changes."""
     table = source.table("markers")
@@ -115,6 +128,7 @@ def marker_table(source: Source) -> Blocks:
     yield tabulate(source, best, heads, title, _DESCRIPTIVE, file="markers", most=60, folded=True)
 
 
+@public
 def enrichment(source: Source) -> Blocks:
     """The gene sets that hold most of each subtype's markers."""
     table = source.table("enrichment").sort_values(["cluster", "p_value"], kind="stable")
@@ -176,11 +190,12 @@ def oncoprint(source: Source, assay: str) -> Blocks:
     yield Plot(f"oncoprint_{assay}", f"Oncoprint of {assay}", caption, sheet)
 
 
+@public
 def enriched(source: Source, assay: str) -> Blocks:
     """The genes that are mutated more often in one subtype."""
     table = source.table("mutation_enrichment", assay=assay, enriched=True)
     table = table.sort_values("burden_p_value", kind="stable")
-    shares = {name: table[name].map("{:.0%}".format) for name in ("share", "share_elsewhere")}
+    shares = table.filter(["share", "share_elsewhere"]).map("{:.0%}".format)
     heads = {
         "gene": "Gene",
         "cluster": "Subtype",
@@ -196,6 +211,7 @@ def enriched(source: Source, assay: str) -> Blocks:
     )
 
 
+@public
 def pathways(source: Source, assay: str) -> Blocks:
     """The pathways whose mutational burden differs most between the subtypes."""
     table = source.table("pathway_burden", assay=assay)

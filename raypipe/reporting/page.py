@@ -4,7 +4,7 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from threadpoolctl import threadpool_limits
 
+from raypipe.notes import Note, as_json, note
 from raypipe.reporting import (
     answer,
     attributions,
@@ -27,18 +28,12 @@ from raypipe.reporting import (
     prediction,
     survival,
 )
-from raypipe.reporting import attributions as lookup
-from raypipe.reporting import clinical as labels
-from raypipe.reporting import comparison as changes
-from raypipe.reporting import evidence as training
-from raypipe.reporting import landscape as features
-from raypipe.reporting import markers as mutations
 from raypipe.reporting.answer import headline
-from raypipe.reporting.blocks import Block, Blocks, Plot, Text
+from raypipe.reporting.blocks import PUBLIC_PARTS, Block, Part, Plot, Text
 from raypipe.reporting.figures import Sheet, house_style
 from raypipe.reporting.source import NoData, Source
 
-Part = Callable[[Source], Blocks]
+REPORT = "report.html"
 
 
 def opening(source: Source) -> list[Part]:
@@ -46,8 +41,8 @@ def opening(source: Source) -> list[Part]:
     if source.record["command"] == "compare":
         return [comparison.runs]
     found: dict[str, list[Part]] = {"match": [cell_lines.answer], "predict": [prediction.answer]}
-    first = found.get(source.record["command"], [answer.certainty, changes.answer, answer.marks])
-    return [*first, answer.survival, answer.meaning, answer.worries]
+    first = found.get(source.record["command"], [answer.certainty, comparison.answer, answer.marks])
+    return [*first, answer.survival, answer.meaning, answer.worries, answer.withheld]
 
 
 def sections(source: Source) -> dict[str, list[Part]]:
@@ -62,10 +57,11 @@ def sections(source: Source) -> dict[str, list[Part]]:
         survival.curves,
         survival.forest,
         survival.tables,
+        survival.proportional_hazards,
         survival.treatment,
         survival.prognostic_scores,
     )
-    of_mutations = (mutations.oncoprint, mutations.enriched, mutations.pathways)
+    of_mutations = (markers.oncoprint, markers.enriched, markers.pathways)
     outcomes: dict[str, list[Part]] = {
         "Survival": [partial(part, endpoint=name) for name in endpoints for part in of_endpoint],
         "Mutations": [partial(part, assay=name) for name in mutated for part in of_mutations],
@@ -74,11 +70,11 @@ def sections(source: Source) -> dict[str, list[Part]]:
             clinical.confounders,
             clinical.complete_cases,
         ],
-        "Known classes": [partial(labels.agreement, label=name) for name in classes],
+        "Known classes": [partial(clinical.agreement, label=name) for name in classes],
     }
     read: dict[str, list[Part]] = {"Audit": [audit.assays, audit.dropped, audit.notes, audit.files]}
     closing: dict[str, list[Part]] = {
-        "Look up a sample": [lookup.look_up],
+        "Look up a sample": [attributions.look_up],
         "Methods": [methods.paragraph, methods.provenance],
     }
     if source.record["command"] == "match":
@@ -89,7 +85,7 @@ def sections(source: Source) -> dict[str, list[Part]]:
         validation: list[Part] = [prediction.validation, prediction.typicality]
         return {"Validation": validation, **outcomes, **read, **closing}
     return {
-        "Changes": [changes.transitions, changes.subtypes, changes.patients],
+        "Changes": [comparison.transitions, comparison.subtypes, comparison.patients],
         "Evidence": [evidence.choice_of_k, evidence.consensus, evidence.set_apart],
         "Landscape": [landscape.heatmap, landscape.maps],
         "Markers": [
@@ -105,18 +101,15 @@ def sections(source: Source) -> dict[str, list[Part]]:
             attributions.features,
             attributions.assays,
             attributions.within_scores,
-            features.correlations,
+            landscape.correlations,
         ],
         **outcomes,
-        "Each assay": [labels.each_assay, features.assay_maps],
+        "Each assay": [clinical.each_assay, clinical.own_clusters, landscape.assay_maps],
         **read,
-        "Training": [training.curves],
+        "Training": [evidence.curves],
         "Linear baseline": [evidence.baseline],
         **closing,
     }
-
-
-REPORT = "report.html"
 
 
 class Report(NamedTuple):
@@ -125,7 +118,7 @@ class Report(NamedTuple):
     html: str
     sheets: dict[str, Sheet]
     svgs: dict[str, str]
-    warnings: list[str]
+    warnings: list[Note]
 
     def files(self, name: str = REPORT) -> dict[str, bytes]:
         """Return the page and its figures as the files of a result."""
@@ -141,8 +134,8 @@ def draw(source: Source) -> Report:
             title: _blocks(source, title, parts, report)
             for title, parts in sections(source).items()
         }
-        warnings = list(dict.fromkeys([*source.summary["warnings"], *report.warnings]))
-        source = replace(source, summary={**source.summary, "warnings": warnings})
+        warnings = as_json([*source.warnings, *report.warnings])
+        source = replace(source, record={**source.record, "warnings": warnings})
         top = _blocks(source, "Answer", opening(source), report)
     about = f"raypipe {source.record['command']}" + (" · anonymous" if source.anonymous else "")
     html = set_page(headline(source), about, top, drawn, report.svgs)
@@ -182,6 +175,8 @@ def set_page(
 def _blocks(source: Source, title: str, parts: Iterable[Part], report: Report) -> list[Block]:
     blocks: list[Block] = []
     for part in parts:
+        if source.anonymous and getattr(part, "func", part) not in PUBLIC_PARTS:
+            continue
         try:
             for block in part(source):
                 blocks.append(_filed(block, report) if isinstance(block, Plot) else block)
@@ -191,9 +186,8 @@ def _blocks(source: Source, title: str, parts: Iterable[Part], report: Report) -
             if os.environ.get("RAYPIPE_TRACEBACK"):
                 raise
             cause = type(error).__name__ + ("" if source.anonymous else f": {str(error)[:300]}")
-            note = f"A part of the report's section “{title}” could not be drawn ({cause})."
-            report.warnings.append(note)
-            blocks.append(Text([note], style="failure"))
+            report.warnings.append(note("part_not_drawn", term=title, cause=cause))
+            blocks.append(Text([source.words(report.warnings[-1])], style="failure"))
     return blocks
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from posixpath import basename
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _COLOURS = (
 )
 UNASSIGNED = "#bbbbbb"
 MAX_SHOWN = 1000
+MIN_GROUP = 5
+"""What is said of fewer patients than this comes close to their own clinical rows."""
 
 
 class NoData(Exception):
@@ -45,7 +48,7 @@ class Source:
     record
         The command, settings, inputs, libraries and artifact keys, as a version notes them.
     anonymous
-        Whether to leave out all that tells of a single patient.
+        Whether `anonymity.anonymised` has made it, for a page that tells of no single patient.
     """
 
     store: Location
@@ -68,7 +71,15 @@ class Source:
     @property
     def warnings(self) -> list[Note]:
         """The summary's warnings as records. Formats 1 and 2 have only their sentences."""
-        return list(map(Note.from_json, self.record.get("warnings", self.summary["warnings"])))
+        stored = self.record.get("warnings", self.summary["warnings"])
+        return list(dict.fromkeys(map(Note.from_json, stored)))
+
+    def words(self, finding: Note) -> str:
+        """Return a note as a sentence, with each input file's name in place of its path."""
+        sentence = str(finding)
+        for file in self.record.get("inputs", []):
+            sentence = sentence.replace(file["name"], basename(file["name"]))
+        return sentence
 
     def has(self, name: str) -> bool:
         """Return whether a table exists and has rows."""
@@ -129,11 +140,20 @@ class Source:
     def sizes(self) -> dict[int, int]:
         """The number of samples in each cluster, by rising number."""
         numbers, counts = np.unique(self.clusters[self.clusters > 0], return_counts=True)
-        return dict(zip(numbers.tolist(), counts.tolist(), strict=True))
+        sizes = zip(numbers.tolist(), counts.tolist(), strict=True)
+        return {number: n for number, n in sizes if number not in self.small_groups}
+
+    @cached_property
+    def small_groups(self) -> set[int]:
+        """The clusters that an anonymous page leaves out, with 0 for the samples that have none."""
+        numbers, counts = np.unique(self.clusters, return_counts=True)
+        return set(numbers[counts < MIN_GROUP].tolist()) if self.anonymous else set()
 
     @cached_property
     def shown(self) -> np.ndarray:
         """The positions of the samples in figures with a mark for each, by cluster."""
+        if self.small_groups:
+            raise NoData("The marks of a small group could be counted.")
         return spread(self.clusters, -self.samples["confidence"].to_numpy(float))
 
     @property

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
 from raypipe.reporting.answer import survival_sentences
 from raypipe.reporting.blocks import (
@@ -14,6 +13,7 @@ from raypipe.reporting.blocks import (
     p_is,
     p_value,
     plain,
+    public,
     tabulate,
     with_intervals,
 )
@@ -28,75 +28,91 @@ from raypipe.reporting.figures import (
     label_room,
     write_label,
 )
-from raypipe.reporting.source import NoData, Source, colour
-from raypipe.stats.survival import FollowUp, kaplan_meier, still_followed
+from raypipe.reporting.source import MIN_GROUP, NoData, Source, colour
+from raypipe.stats.survival import FollowUp, kaplan_meier
 
 _MAX_BANDS, _MAX_SCORES = 3, 10
 _REACH = 5
 """The axis of a forest plot ends at this many doublings."""
 
 
+@public
 def findings(source: Source, endpoint: str) -> Blocks:
     """What the tests say, in words."""
     yield Text(survival_sentences(source, endpoint), endpoint)
 
 
+@public
 def curves(source: Source, endpoint: str) -> Blocks:
     """Kaplan-Meier curves over the numbers at risk."""
-    table, at_risk = _curves(source, endpoint)
-    found, sheet = source.summary["endpoints"][endpoint], Sheet()
-    counts = at_risk.pivot(index="cluster", columns="time", values="at_risk")
-    left = label_room([source.label(cluster) for cluster in counts.index], 2.0) + 0.45
-    width, end = min(5.0, WIDTH - left - 0.3), max(table["time"].max(), counts.columns.max()) * 1.02
+    table, found = _curves(source, endpoint), source.summary["endpoints"][endpoint]
+    clusters, sheet = table["cluster"].unique(), Sheet()
+    left = label_room([source.label(cluster) for cluster in clusters], 2.0) + 0.45
+    width, end = min(5.0, WIDTH - left - 0.3), table["time"].max() * 1.02
+    if not end > 0:
+        raise NoData("events")
     unit = found.get("unit") or source.outcomes.units.get(endpoint)
     axes = sheet.panel(
         left, 0.2, width, 2.5, f"Time ({unit})" if unit else "Time", f"Probability of {endpoint}"
     )
     for cluster, rows in table.groupby("cluster"):
-        tint, censored = colour(cluster), rows[rows["censored"] > 0]
+        tint = colour(cluster)
+        if source.anonymous:
+            axes.plot(rows["time"], rows["survival"], "o-", color=tint)
+            continue
+        censored = rows[rows["censored"] > 0]
         axes.step(rows["time"], rows["survival"], where="post", color=tint)
         axes.plot(censored["time"], censored["survival"], "|", color=tint, markeredgewidth=0.6)
-        if len(counts) <= _MAX_BANDS:
+        if len(clusters) <= _MAX_BANDS:
             band = rows["time"], rows["lower"], rows["upper"]
             axes.fill_between(*band, step="post", color=tint, alpha=0.12, linewidth=0)
-    axes.set(xlim=(0, end), ylim=(0, 1.02), xticks=counts.columns, yticks=np.linspace(0, 1, 5))
+    axes.set(xlim=(0, end), ylim=(0, 1.02), yticks=np.linspace(0, 1, 5))
     if found.get("p_value") is not None:
         sheet.write(left + width, 0.1, f"Log-rank {p_is(found['p_value'])}", "right")
-    sheet.heading(0, sheet.bottom + 0.05, "Number at risk")
-    for cluster, row in counts.iterrows():
-        y = sheet.bottom + 0.01 + label_height(source.label(cluster), left - 0.42) / 2
-        write_label(sheet, left - 0.4, y, source.label(cluster), left - 0.42)
-        sheet.boxes([(left - 0.34, y - 0.045, 0.09, 0.09)], [colour(cluster)])
-        for time, count in row.items():
-            sheet.write(left + width * time / end, y, f"{count:,.0f}", "center")
-    caption = f"{found['n']:,} patients and {found['events']:,} events. Ticks mark censoring"
-    caption += ", and bands are 95% intervals." if len(counts) <= _MAX_BANDS else "."
+    caption = f"Of {found['n']:,} patients, {found['events']:,} had an event. "
+    if source.anonymous:
+        sheet.key(source.key)
+        caption += f"A curve has a point after every {MIN_GROUP} events or more."
+    else:
+        ticks = np.array([time for time in axes.get_xticks() if 0 <= time <= end])
+        sheet.heading(0, sheet.bottom + 0.05, "Number at risk")
+        for cluster, rows in table.groupby("cluster"):
+            y = sheet.bottom + 0.01 + label_height(source.label(cluster), left - 0.42) / 2
+            write_label(sheet, left - 0.4, y, source.label(cluster), left - 0.42)
+            sheet.boxes([(left - 0.34, y - 0.045, 0.09, 0.09)], [colour(cluster)])
+            for time, count in zip(ticks, _at_risk(rows, ticks), strict=True):
+                sheet.write(left + width * time / end, y, f"{count:,}", "center")
+        caption += "Ticks mark censoring"
+        caption += ", and bands are 95% intervals." if len(clusters) <= _MAX_BANDS else "."
     caption += " The p-value is by permutation."
     yield Plot(f"survival_{endpoint}", f"{endpoint} by subtype", caption, sheet)
 
 
-def _curves(source: Source, endpoint: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return the stored curves and numbers at risk, or compute those of a result that has none."""
+def _at_risk(curve: pd.DataFrame, times: np.ndarray) -> np.ndarray:
+    """Return those at risk at the curve's next time, none after its last."""
+    return np.append(curve["at_risk"], 0)[curve["time"].searchsorted(times)]
+
+
+def _curves(source: Source, endpoint: str) -> pd.DataFrame:
+    """Return the stored curves, or compute those of a result of format 1, which has none."""
     tested = source.table("survival_by_cluster", endpoint=endpoint)["cluster"]
-    if source.has("survival_curves"):
-        at_risk = source.table("numbers_at_risk", endpoint=endpoint)
-        return source.table("survival_curves", endpoint=endpoint), at_risk
+    if source.has("survival_curves") or source.anonymous:
+        return source.table("survival_curves", endpoint=endpoint)
     known = source.outcomes.endpoints[endpoint].assign(cluster=source.clusters).dropna()
-    known = known[known["cluster"].isin(tested)]
-    times = np.array(MaxNLocator(6).tick_values(0, known["time"].max())[:-1])
-    tables, counts = [], []
-    for cluster, rows in known.groupby("cluster"):
+    tables = []
+    for cluster, rows in known[known["cluster"].isin(tested)].groupby("cluster"):
         entry = rows["entry"].to_numpy() if "entry" in rows else None
         followed = FollowUp(rows["time"].to_numpy(), rows["event"].to_numpy() == 1, entry)
         tables.append(pd.DataFrame(kaplan_meier(followed)._asdict()).assign(cluster=cluster))
-        left = still_followed(followed, times)
-        counts.append(pd.DataFrame({"cluster": cluster, "time": times, "at_risk": left}))
-    return pd.concat(tables), pd.concat(counts)
+    return pd.concat(tables)
 
 
+@public
 def forest(source: Source, endpoint: str) -> Blocks:
     """Hazard ratios of the subtypes, alone and beside the covariates."""
     table = source.table("hazard_ratios", endpoint=endpoint)
+    if source.anonymous:  # A covariate's term quotes a value, which few patients may have.
+        table = table.dropna(subset="cluster")
     terms = zip(table["term"], table["cluster"], strict=True)
     table = table.assign(label=[t if pd.isna(c) else source.label(c) for t, c in terms])
     titles = {"unadjusted": "Subtypes alone", "adjusted": "Adjusted for the covariates"}
@@ -120,6 +136,7 @@ def treatment(source: Source, endpoint: str) -> Blocks:
     yield Plot(f"treatment_{endpoint}", f"Treatment and {endpoint} by subtype", caption, sheet)
 
 
+@public
 def prognostic_scores(source: Source, endpoint: str) -> Blocks:
     """The scores that predict the endpoint beyond the covariates, and their gene sets."""
     table = source.table("cox_scores", endpoint=endpoint, relevant=True)
@@ -172,8 +189,9 @@ def _forest(table: pd.DataFrame, label: str, test: str) -> Sheet:
     return rows.sheet
 
 
+@public
 def tables(source: Source, endpoint: str) -> Blocks:
-    """Medians and restricted means, the pairwise tests and the check of proportional hazards."""
+    """Medians and restricted means, and the pairwise tests."""
     table = source.table("survival_by_cluster", endpoint=endpoint)
     table = with_intervals(with_intervals(table, "median", "median_"), "rmst", "rmst_")
     if "median" in table:
@@ -194,6 +212,10 @@ def tables(source: Source, endpoint: str) -> Blocks:
         heads |= {"q_value": "q", "rmst_difference": "Difference in restricted mean"}
         title = f"{endpoint}, pair by pair"
         yield tabulate(source, pairs, heads, title, file="survival_pairs", folded=True)
+
+
+def proportional_hazards(source: Source, endpoint: str) -> Blocks:
+    """Whether the hazard ratios hold over time."""
     checks = source.table("proportional_hazards", endpoint=endpoint)
     heads = {"term": "Term", "statistic": "χ²", "freedom": "Degrees of freedom", "p_value": "p"}
     caption = "Where p is small the ratio changes with time: prefer the restricted mean."

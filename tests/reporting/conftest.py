@@ -5,6 +5,7 @@ import pytest
 
 import raypipe
 from raypipe.data.simulate import simulate
+from raypipe.reporting.source import Source
 
 HOSTILE = ["<script>window.hit=1</script>", "=1+1", '"><img src=x onerror=window.hit=1>']
 LONG = "REACTOME_" + "A_VERY_LONG_NAME_OF_A_PATHWAY_" * 3
@@ -59,3 +60,8 @@ def matrices(result, tmp_path_factory):
     raypipe.cluster(table, folder / "three", k=3, **quick)
     raypipe.cluster(table[10:], folder / "two", k=2, **quick)
     return folder / "three", folder / "two"
+
+
+@pytest.fixture
+def source(result):
+    return Source.of(result.version)

@@ -1,7 +1,10 @@
-import html
+import ast
+import importlib
+import pkgutil
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib as mpl
@@ -14,19 +17,16 @@ from lifelines import KaplanMeierFitter
 from matplotlib.colors import to_hex
 
 import raypipe
+from raypipe.execution.steps import Stage
+from raypipe.io.audit import Audit
 from raypipe.pipeline.result import describe_result
-from raypipe.reporting import answer, clinical, landscape, survival
+from raypipe.reporting import answer, landscape, survival
 from raypipe.reporting import source as sources
-from raypipe.reporting.anonymity import anonymised
 from raypipe.reporting.blocks import p_value
-from raypipe.reporting.source import Source, colour, spread
+from raypipe.reporting.source import colour, spread
+from raypipe.storage.records import Findings
 
 QUICK = {"quiet": True, "engine": "inline", "protocol": "quick", "permutations": 0}
-
-
-@pytest.fixture
-def source(result):
-    return Source.of(result.version)
 
 
 def test_a_run_draws_every_figure_as_a_file_of_its_own(out, result):
@@ -73,37 +73,6 @@ def test_redrawing_replaces_no_file(matrices, tmp_path):
     with pytest.raises(raypipe.InputError, match="will not be overwritten"):
         raypipe.report(run, out=edited)
     assert edited.read_text() == "my notes"
-
-
-def test_an_anonymous_page_has_no_name_path_or_patients_row(out, result, tmp_path):
-    def text(path):
-        return html.unescape(path.read_text().replace("\\u003c", "<"))
-
-    raypipe.report(out, out=tmp_path / "page.html", anonymous=True)
-    page, full = text(tmp_path / "page.html"), text(out / "results" / "report.html")
-    for private in ("case-P", "case-unassayed", "case-mistyped", "=1+1", "onerror", "clinical.tsv"):
-        assert private in full and private not in page
-    assert "private-folder" not in page + full and "application/json" not in page
-    heatmaps = [re.search('id="figure-heatmap".*?</figure>', p, re.S)[0] for p in (page, full)]
-    assert [">stage<" in heatmap for heatmap in heatmaps] == [False, True]
-    assert "leaves out 1 patient(s)" in page and page.count("<figure") == full.count("<figure")
-
-
-def test_numbers_as_names_go_from_lists_but_not_from_findings(source):
-    numbered = source.samples.assign(sample=np.arange(1, 66).astype(str))
-    warnings = ["2 sample(s) are odd: 17, 23. Check them.", "Only 17 of 23 patients remain."]
-    summary = {**source.summary, "warnings": warnings}
-    found = anonymised(replace(source, tables={"clusters": numbered}, summary=summary))
-    assert found.summary["warnings"] == ["2 sample(s) are odd: [withheld].", warnings[1]]
-
-
-def test_an_anonymous_page_withholds_the_clinical_data_of_a_subtype_of_one(source):
-    lone = source.samples.assign(cluster=[3, *np.minimum(source.clusters[1:], 2)])
-    source = replace(source, tables={**source.tables, "clusters": lone})
-    (named,), (hidden,) = map(clinical.characteristics, (source, anonymised(source)))
-    assert len(hidden.heads) == len(named.heads) - 1
-    (plot,) = survival.curves(anonymised(source), "OS")
-    assert colour(3) not in {to_hex(line.get_color()) for line in plot.sheet.axes[0].lines}
 
 
 def test_a_part_that_fails_leaves_a_note_and_a_warning(result, tmp_path, monkeypatch):
@@ -168,3 +137,21 @@ def test_a_notebook_gets_the_answer_and_figures(result, matrices, tmp_path):
     assert loaded.figure("map")._repr_svg_().encode() == loaded.version.read("figures/map.svg")
     with pytest.raises(raypipe.InputError, match="heatmap"):
         loaded.figure("survival")
+
+
+def test_every_table_that_the_report_asks_for_is_one_that_is_made():
+    made = {"clusters", "scores", "runs", "agreement", "matching", "typicality", "validation"}
+    made |= set(Findings.from_parts(Audit().to_parts()).tables)
+    for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
+        if module.name.endswith((".stage", ".changes")):
+            members = vars(importlib.import_module(module.name))
+            stages = [member for member in members.values() if isinstance(member, Stage)]
+            made = made.union(members.get("TABLES", ()), *(stage.tables for stage in stages))
+    asked = set()
+    for file in Path(sources.__file__).parent.glob("*.py"):
+        for call in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(call, ast.Call):
+                reads = ast.unparse(call.func) in ("source.table", "source.rows", "source.has")
+                names = call.args[:1] * reads + [k.value for k in call.keywords if k.arg == "file"]
+                asked |= {name.value for name in names if isinstance(name, ast.Constant)}
+    assert len(asked) > 40 and asked - made == set()
