@@ -19,9 +19,12 @@ from raypipe.data.transforms import (
 )
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 from raypipe.stats.scaling import moments, row_blocks
 
+MIN_MUTATED_SHARE = 0.03
+MIN_VARYING_SHARE = 0.02
+MIN_OBSERVED_SHARE = 0.2
 _TILE = 512
 
 
@@ -97,11 +100,6 @@ def first_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
     return first
 
 
-MIN_MUTATED_SHARE = 0.03
-MIN_VARYING_SHARE = 0.02
-MIN_OBSERVED_SHARE = 0.2
-
-
 @dataclass(frozen=True)
 class Transformed:
     """An assay on the samples that have it, cut to its most variable features."""
@@ -126,11 +124,7 @@ def transform_assay(
     if len(features) > inputs.max_features:
         usable = ~np.logical_or.reduce(list(_faults(spread, len(values), recipe).values()))
         best = np.argsort(-moments(values).variance * usable, kind="stable")[: inputs.max_features]
-        audit.note(
-            "Dropped",
-            f"{name}: all but the {len(best):,} most variable of {len(features):,} features "
-            "(`max_features`).",
-        )
+        audit.note("Dropped", note("assay_cut", assay=name, n=len(best), total=len(features)))
         best.sort()
         features, values = features[best].reset_index(drop=True), values.take(best, axis=1)
         spread = Spread(spread.observed[best], spread.varying[best])
@@ -188,10 +182,10 @@ def finish_assay(
     discovery[:] = True
     for reason, fault in faults.items():
         if (new := fault & discovery).any():
+            examples = listing(data.features[new], 4)
             audit.note(
                 "Dropped",
-                f"{name}: {new.sum():,} feature(s) left out of discovery, {reason}: "
-                f"{listing(data.features[new], 4)}.",
+                note("features_left_out", assay=name, n=new.sum(), term=reason, genes=examples),
             )
         discovery &= ~fault
 
@@ -203,16 +197,12 @@ def finish_assay(
         transform += f", corrected for {own.nunique()} batches"
         sizes = own.value_counts().sort_index()
         if (sizes < MIN_BATCH).any():
-            audit.warnings.append(
-                f"In {name}, batch {listing(sizes.index[sizes < MIN_BATCH])} has too few samples "
-                "and is not corrected."
-            )
+            small = sizes.index[sizes < MIN_BATCH].astype(str)
+            audit.warnings.append(note("batch_too_small", assay=name, values=small))
     gaps = 1 - data.spread.observed.mean() / len(values)
-    audit.note(
-        "Assays",
-        f"{name}: {len(discovery):,} features, {discovery.sum():,} for discovery"
-        f"{f', {gaps:.1%} gaps' if gaps else ''}; {transform}.",
-    )
+    code = "assay_summary_with_gaps" if gaps else "assay_summary"
+    counts = {"n": len(discovery), "discovery": discovery.sum(), "gaps": gaps}
+    audit.note("Assays", note(code, assay=name, term=transform, **counts))
     if not measured.all():
         everyone = np.full((len(measured), values.shape[1]), np.nan, np.float32)
         everyone[measured] = values

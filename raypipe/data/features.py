@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import AssayInput
 from raypipe.data.annotation import Annotation, mirna_keys, read_probes, split_genes, undo_dates
 from raypipe.data.readers import read_names
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.matrix import Matrix
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 
 _CPG = r"(?i)^(cg\d+|ch\.\w+\.\d+[FR]|rs\d+)(?:_[TB][CO]\d+)?$"
 _REGION = r"(?i)^(?:chr)?(\d\d?|X|Y)(?:[pq](?:\d|$)|:)"
@@ -26,24 +27,22 @@ class Links:
     sex: np.ndarray
 
 
-def naming(kind: str, names: pd.Index, annotation: Annotation) -> str:
-    """Tell what the features of an assay are: gene, probe, mirna, region or other."""
-    some = pd.Series(names[:: max(1, len(names) // 2_000)])
-    if kind in ("mirna", "other"):
-        return kind
-    if kind == "protein" and some.str.contains(r"\|\D").mean() > 0.5:
-        return "other"  # AKT1|Akt_pS473 is one of several antibodies to a gene's protein.
-    if kind == "copy_number" and some.str.match(_REGION).mean() > 0.5:
+def naming(kind: str, names: pd.Index, annotation: Annotation) -> Naming:
+    """Tell what the features of an assay stand for."""
+    some, options = pd.Series(names[:: max(1, len(names) // 2_000)]), KINDS[kind].naming
+    if "antibody" in options and some.str.contains(r"\|\D").mean() > 0.5:
+        return "antibody"  # AKT1|Akt_pS473 is one of several antibodies to a gene's protein.
+    if "region" in options and some.str.match(_REGION).mean() > 0.5:
         return "region"
-    if kind == "methylation" and (
+    if "probe" in options and (
         some.str.match(_CPG).mean() > 0.5 or len(annotation.probes(some, needed=False))
     ):
         return "probe"
-    return "gene"
+    return options[0]
 
 
 def name_rows(
-    name: str, spec: AssayInput, matrix: Matrix, what: str, annotation: Annotation, audit: Audit
+    name: str, spec: AssayInput, matrix: Matrix, what: Naming, annotation: Annotation, audit: Audit
 ) -> pd.Series:
     """Return the standard name of each row that is kept, by the row's position."""
     typed = pd.Series(matrix.rows)
@@ -51,16 +50,14 @@ def name_rows(
     if what == "gene":
         names = _as_genes(name, spec, matrix, annotation, audit)
     unwanted = names.isin(["", "?"])
-    if what != "other":
+    if what not in ("antibody", "other"):
         unwanted |= typed.str.match(_CONTROL if what == "probe" else _CONTROL.rpartition("|")[0])
     if unwanted.any():
-        audit.note(
-            "Dropped", f"{name}: {unwanted.sum():,} row(s) that are controls or have no name."
-        )
+        audit.note("Dropped", note("rows_unnamed", assay=name, n=unwanted.sum()))
     if (wanted := read_names(spec.features, audit)) is not None:
         also = annotation.genes.resolve(wanted) if what == "gene" else wanted
         unlisted = ~typed.isin(wanted) & ~names.isin(also)
-        audit.note("Dropped", f"{name}: {unlisted.sum():,} row(s) that `features` does not list.")
+        audit.note("Dropped", note("rows_not_listed", assay=name, n=unlisted.sum()))
         unwanted |= unlisted
     if unwanted.all():
         cause = "is in `features`" if wanted is not None else "has a name"
@@ -76,12 +73,14 @@ def _as_genes(
     if spec.chip is not None:
         probes = split_genes(read_probes(spec.chip))
         audit.record(spec.chip)
-    elif spec.kind == "expression":
+    elif KINDS[spec.kind].transcriptome:
         probes = annotation.probes(typed, needed=False)
     if probes is not None and len(probes):
         found = typed.map(probes[probes["gene"] != ""].groupby("probe")["gene"].min())
         symbols = found.where(found.notna(), typed)
-        audit.note("Assays", f"{name}: {found.count():,} of {len(typed):,} probes have a gene.")
+        audit.note(
+            "Assays", note("probes_with_gene", assay=name, n=found.count(), total=len(typed))
+        )
     genes = annotation.genes.resolve(symbols, matrix.second_names)
 
     dates = undo_dates(typed)
@@ -90,11 +89,11 @@ def _as_genes(
     genes[dates.index[unclear]] = ""
     if len(dates):
         pairs = sorted({f"{typed[i]} as {genes[i] or 'ambiguous, left out'}" for i in dates.index})
-        audit.note("Assays", f"{name}: symbols that had become dates were read, {listing(pairs)}.")
+        audit.note("Assays", note("dates_as_genes", assay=name, genes=pairs))
     return genes
 
 
-def link_genes(features: pd.Series, what: str, annotation: Annotation, *, needed: bool) -> Links:
+def link_genes(features: pd.Series, what: Naming, annotation: Annotation, *, needed: bool) -> Links:
     """Link named features to genes. Published tables are downloaded only if `needed`."""
     positions = pd.DataFrame({"feature": np.arange(len(features))})
     sex = pd.Series("", positions.index, object)

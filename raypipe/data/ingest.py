@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import Inputs
 from raypipe.data import pathways, selection
 from raypipe.data.annotation import Annotation, namespace, spell
 from raypipe.data.assays import finish_assay, gather, transform_assay
-from raypipe.data.checks import Evidence, check_samples
+from raypipe.data.checks import CheckedAssay, check_samples
 from raypipe.data.clinical import Clinical
 from raypipe.data.cohort import Assay, Cohort, GivenClusters, Outcomes, Signatures
 from raypipe.data.features import link_genes, name_rows, naming
@@ -25,6 +26,7 @@ from raypipe.errors import InputError
 from raypipe.io.audit import Audit, InputFile
 from raypipe.io.matrix import Matrix
 from raypipe.io.reference import Unavailable
+from raypipe.notes import note
 
 DEFAULT_GENE_SETS = "pid"
 
@@ -99,10 +101,10 @@ class _Ingestion:
             for name, matrix in self.matrices.items()
         }
         self._require_gene_table(sets, what)
-        evidence = {
+        checked = {
             name: self._build(name, what[name], columns[name], samples, batches) for name in columns
         }
-        assays = {name: item.assay for name, item in evidence.items()}
+        assays = {name: item.assay for name, item in checked.items()}
         self._require_discovery(assays)
         try:
             members, gene_sets = self._map_pathways(assays, sets, samples)
@@ -110,9 +112,9 @@ class _Ingestion:
             if not may_lack:
                 raise
             members, gene_sets = {}, {}
-            audit.warnings.append(f"There are no pathway scores, and maui runs alone. {error}")
+            audit.warnings.append(note("no_pathway_scores", cause=str(error)))
         network = self.annotation.network() if self.needs_network else None
-        check_samples(evidence, samples, recorded_sex(table), audit)
+        check_samples(checked, samples, recorded_sex(table), audit)
         cohort = Cohort(samples.tolist(), assays, members, gene_sets, network)
         audit.sample_assays = cohort.sample_assays
         partition, signatures, names = None, None, dict[int, str]()
@@ -135,7 +137,7 @@ class _Ingestion:
             except Unavailable as error:
                 if self.needs_pathways:
                     raise Unavailable(f"{error} `method: pca` needs no gene sets.") from None
-                audit.warnings.append(f"The gene sets are left out: {error}")
+                audit.warnings.append(note("gene_sets_left_out", cause=str(error)))
         known = self.annotation.genes.names
         if sets is not None:
             known = known.append(pd.Index(spell(sets["gene"].unique())))
@@ -158,33 +160,42 @@ class _Ingestion:
         require_correctable(batches, labels, self.clinical.name)
         return batches if batches.nunique() > 1 else None
 
-    def _require_gene_table(self, sets: pd.DataFrame | None, what: dict[str, str]) -> None:
+    def _require_gene_table(self, sets: pd.DataFrame | None, what: dict[str, Naming]) -> None:
         """Fetch the gene table if what must be joined is named in different ways."""
         needed = [namespace(sets["gene"])] if sets is not None and self.needs_pathways else []
         for name, matrix in self.matrices.items():
-            smoothed = self.needs_network and self.study.assays[name].kind == "mutations"
+            smoothed = self.needs_network and KINDS[self.study.assays[name].kind].binary
             needed += ["symbol"] if smoothed else []
-            if (self.needs_pathways or smoothed) and what[name] not in ("region", "other"):
+            if (self.needs_pathways or smoothed) and what[name] not in (
+                "region",
+                "antibody",
+                "other",
+            ):
                 own = namespace(pd.Series(matrix.rows)) if what[name] == "gene" else "symbol"
                 needed.append(own)
         if len(set(needed)) > 1:
             self.annotation.require_genes()
 
     def _build(
-        self, name: str, what: str, columns: pd.Series, samples: pd.Index, batches: pd.Series | None
-    ) -> Evidence:
+        self,
+        name: str,
+        what: Naming,
+        columns: pd.Series,
+        samples: pd.Index,
+        batches: pd.Series | None,
+    ) -> CheckedAssay:
         study, audit = self.study, self.audit
         spec, matrix = study.assays[name], self.matrices.pop(name)
         mask_panels(matrix, spec.panels, spec.sample_panels, audit)
         names = name_rows(name, spec, matrix, what, self.annotation, audit)
-        any_of = spec.kind == "mutations"
+        any_of = KINDS[spec.kind].binary
         features, values = gather(
             matrix.values, names, columns.sort_index().to_numpy(), any_of=any_of
         )
         del matrix  # The raw values may take as much memory as all the rest.
         if len(features) < len(names) and not any_of:
             repeats = len(names) - len(features)
-            audit.note("Assays", f"{name}: {repeats:,} row(s) that repeat a name were averaged in.")
+            audit.note("Assays", note("rows_averaged", assay=name, n=repeats))
         data = transform_assay(name, study, features, values, audit)
         del values
         try:
@@ -198,7 +209,7 @@ class _Ingestion:
         if study.sex_chromosomes == "exclude":
             _report_sex_coverage(name, what, self.annotation, links.genes.empty, audit)
         assay = finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit)
-        return Evidence(assay, samples.get_indexer(columns.index), links.sex)
+        return CheckedAssay(assay, samples.get_indexer(columns.index), links.sex)
 
     def _require_discovery(self, assays: dict[str, Assay]) -> None:
         idle = [name for name, assay in assays.items() if not assay.discovery.any()]
@@ -207,9 +218,7 @@ class _Ingestion:
             raise InputError(
                 f"No feature of {' or '.join(idle)} can tell samples apart: {why}. Check the files."
             )
-        self.audit.warnings += [
-            f"No feature of {name} informs the subtypes: {why}." for name in idle
-        ]
+        self.audit.warnings += [note("assay_uninformative", assay=name, term=why) for name in idle]
 
     def _map_pathways(
         self, assays: dict[str, Assay], sets: pd.DataFrame | None, samples: pd.Index
@@ -229,17 +238,9 @@ class _Ingestion:
 
 
 def _report_sex_coverage(
-    name: str, what: str, annotation: Annotation, unlinked: bool, audit: Audit
+    name: str, what: Naming, annotation: Annotation, unlinked: bool, audit: Audit
 ) -> None:
     if what == "probe" and unlinked:
-        audit.warnings.append(
-            f"The probes of {name} on the sex chromosomes could not be left out, so clusters may "
-            "follow sex. Set `annotation.probes` to 27k, 450k, epic or a table of your own."
-        )
+        audit.warnings.append(note("sex_probes_unknown", assay=name))
     elif what == "gene" and not annotation.genes.tables:
-        audit.note(
-            "Checks",
-            f"{name}: with no gene table, retired symbols were not updated, and of the sex "
-            "chromosomes only the genes known to differ by sex were left out. "
-            "`annotation.genes: hgnc` does both in full.",
-        )
+        audit.note("Checks", note("no_gene_table", assay=name))

@@ -14,7 +14,7 @@ from raypipe.io.audit import Audit
 from raypipe.io.delimited import Table, label_key
 from raypipe.io.matrix import Matrix
 from raypipe.io.tables import find_column, read_columns, to_numbers
-from raypipe.notes import listing
+from raypipe.notes import note
 
 SAMPLE = ("Tumor_Sample_Barcode", "sample", "sample_id", "patient", "patient_id")
 _COLUMNS = {
@@ -96,11 +96,7 @@ def read_maf(table: Table, sequenced: Sequence[str] | None) -> Matrix:
         raise InputError(f"{table.name}: no variant changes a protein. Remove this assay.")
     matrix, cells = _grid(table.name, kept.replace({"gene": {"Unknown": ""}}), samples, 0)
     matrix.values[cells] = 1
-    matrix.notes.append(
-        f"{len(kept):,} of {len(rows):,} variants count; the rest are silent, non-coding or not "
-        "somatic. A sample with no row is taken as not sequenced"
-        + (", unless `sequenced` lists it." if sequenced else "; `sequenced` can say otherwise.")
-    )
+    matrix.notes.append(note("variants_counted", n=len(kept), total=len(rows)))
     return matrix
 
 
@@ -125,12 +121,9 @@ def mask_panels(
     sample_panels: Mapping[str, str],
     audit: Audit,
 ) -> None:
-    """Claim the zeros of genes that a sample's panel did not cover into gaps."""
+    """Turn the zeros of genes that a sample's panel did not cover into gaps."""
     if unknown := set(sample_panels.values()) - panels.keys():
-        audit.warnings.append(
-            f"{matrix.name}: the genes of panel {listing(sorted(unknown))} are not known, so a "
-            "gene that it did not cover counts as not mutated. List them under `panels`."
-        )
+        audit.warnings.append(note("panel_unknown", file=matrix.name, values=sorted(unknown)))
     if not sample_panels:
         return
     genes, panel_of = spell(matrix.rows), matrix.columns.map(dict(sample_panels))

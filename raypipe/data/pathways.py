@@ -12,12 +12,21 @@ from raypipe.io import files
 from raypipe.io.audit import Audit
 from raypipe.io.reference import obtain
 from raypipe.io.tables import open_table, read_columns
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 
+MIN_PATHWAY_FEATURES = 3
+MIN_PATHWAYS = 5
+MAX_PATHWAY_MIRNAS = 10
+_REMEDY = (
+    "Use gene symbols, Ensembl or Entrez IDs, or give `annotation` tables or other `gene_sets`; "
+    "or set `method: pca`, which needs no gene names."
+)
 _COLUMNS = {
     "set": ("pathway", "set", "gene set", "gs_name", "term", "source"),
     "gene": ("gene", "gene symbol", "symbol", "target"),
 }
+
+Pathways = dict[str, dict[str, np.ndarray]]
 
 
 def read_gene_sets(
@@ -55,22 +64,11 @@ def _read_gmt(uri: str) -> dict[str, list[str]]:
     return sets
 
 
-MIN_PATHWAY_FEATURES = 3
-MIN_PATHWAYS = 5
-MAX_PATHWAY_MIRNAS = 10
-_REMEDY = (
-    "Use gene symbols, Ensembl or Entrez IDs, or give `annotation` tables or other `gene_sets`; "
-    "or set `method: pca`, which needs no gene names."
-)
-
-Pathways = dict[str, dict[str, np.ndarray]]
-
-
 def _members(assay: Assay, sets: pd.DataFrame) -> pd.DataFrame:
     """Return the columns ``set`` and ``feature``, sorted."""
     links = assay.genes[assay.discovery[assay.genes["feature"]]]
     pairs = links.merge(sets, on="gene").groupby(["set", "feature"]).size().reset_index(name="hits")
-    if assay.kind != "mirna" or pairs.empty:
+    if not assay.traits.targets_genes or pairs.empty:
         return pairs
     # A miRNA has hundreds of targets and touches most pathways, which would then all share one
     # signal. A pathway keeps only those whose targets it is richest in.
@@ -94,16 +92,13 @@ def map_pathways(assays: Mapping[str, Assay], sets: pd.DataFrame, audit: Audit) 
         for pathway, features in members.groupby("set")["feature"]:
             found.setdefault(str(pathway), {})[name] = features.to_numpy(np.int64)
         linked = assay.discovery[assay.genes["feature"].unique()].sum()
-        audit.note(
-            "Pathways",
-            f"{name}: of {assay.discovery.sum():,} features for discovery, {linked:,} have a gene "
-            f"name and {members['feature'].nunique():,} lie in a gene set.",
-        )
+        counts = {"n": assay.discovery.sum(), "in_sets": members["feature"].nunique()}
+        audit.note("Pathways", note("assay_coverage", assay=name, linked=linked, **counts))
 
     def size(members: dict[str, np.ndarray]) -> int:
         # Targets alone do not make a pathway, unless there is nothing else.
-        direct = [name for name in members if assays[name].kind != "mirna"]
-        only_mirna = all(assay.kind == "mirna" for assay in assays.values())
+        direct = [name for name in members if not assays[name].traits.targets_genes]
+        only_mirna = all(assay.traits.targets_genes for assay in assays.values())
         return sum(len(members[name]) for name in (members if only_mirna else direct))
 
     distinct: dict[tuple, str] = {}
@@ -111,10 +106,10 @@ def map_pathways(assays: Mapping[str, Assay], sets: pd.DataFrame, audit: Audit) 
     for name in large:
         distinct.setdefault(tuple((a, at.tobytes()) for a, at in found[name].items()), name)
     total = sets["set"].nunique()
+    unused = {"small": total - len(large), "repeats": len(large) - len(distinct)}
     audit.note(
         "Pathways",
-        f"{len(distinct):,} of {total:,} gene sets are used; {total - len(large):,} have fewer "
-        f"than {MIN_PATHWAY_FEATURES} features and {len(large) - len(distinct):,} are repeats.",
+        note("gene_sets_used", n=len(distinct), total=total, least=MIN_PATHWAY_FEATURES, **unused),
     )
     return {name: found[name] for name in distinct.values()}
 
@@ -124,9 +119,7 @@ def require_named(
 ) -> None:
     """Refuse a study most of whose features lie in assays that map to no gene set at all."""
     # Regions of the genome and `other` features are not expected to bear the names of genes.
-    sizes = {
-        n: len(a.features) for n, a in assays.items() if a.kind not in ("copy_number", "other")
-    }
+    sizes = {n: len(a.features) for n, a in assays.items() if a.traits.expects_genes}
     lost = [
         name
         for name in sizes
@@ -157,10 +150,7 @@ def require_coverage(
         )
     used = {name for members in pathways.values() for name in members}
     for name in sorted(assays.keys() - used):
-        audit.warnings.append(
-            f"No feature of {name} maps to a pathway, so PathME does not use this assay; "
-            "`method: pca` and `method: maui` do."
-        )
+        audit.warnings.append(note("assay_in_no_pathway", assay=name))
     unseen = ~np.logical_or.reduce([assays[name].measured for name in used])
     if unseen.any():
         raise LowCoverage(

@@ -10,6 +10,7 @@ from raypipe.io import files
 from raypipe.io.delimited import Table
 from raypipe.io.matrix import Matrix
 from raypipe.io.tables import find_column, read_columns, to_numbers
+from raypipe.notes import note
 
 BIN = 1_000_000
 _COLUMNS = {
@@ -65,18 +66,13 @@ def read_segments(
     builds = [genome] if genome else possible_genomes(rows)
     loci = _gene_loci(annotation, builds, download=needs_genes)
     build = f"build {' or '.join(builds)}" if builds else "an unknown build"
+    how = note("segments_as_bins" if loci is None else "segments_as_genes", term=build)
     if loci is None:
         counts = np.ceil(rows.groupby("chr")["end"].max() / BIN).astype(int)
         loci = pd.DataFrame({"chr": counts.index.repeat(counts.to_numpy())})
         step = loci.groupby("chr").cumcount()
         loci["middle"] = (step + 0.5) * BIN
         loci["symbol"] = "chr" + _CHROMOSOMES[loci["chr"]] + ":" + step.map("{:03}Mb".format)
-        note = (
-            f"segments on {build} were cut into 1 Mb bins, not genes, as `annotation.genes` has "
-            "no positions on that build; `genome` states the build."
-        )
-    else:
-        note = f"segments on {build} were mapped to genes."
 
     codes, samples = pd.factorize(rows["sample"])
     files.require_size(table.name, len(loci), len(samples))
@@ -98,7 +94,7 @@ def read_segments(
         raise InputError(f"{table.name}: the segments cover no gene or bin. Check the positions.")
     names = pd.Index(loci["symbol"].iloc[covered])
     return Matrix(
-        table.name, names, pd.Index(samples), values[covered], features_in_rows=True, notes=[note]
+        table.name, names, pd.Index(samples), values[covered], features_in_rows=True, notes=[how]
     )
 
 

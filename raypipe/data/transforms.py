@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
+from raypipe.config.kinds import KINDS
 from raypipe.errors import InputError
 from raypipe.notes import listing
 from raypipe.stats.ranks import match_quantiles
-from raypipe.stats.scaling import row_blocks
+from raypipe.stats.scaling import moments, row_blocks
 
 ABUNDANCES = ("expression", "mirna", "protein")
 MIN_QUANTILE_FEATURES = 500
@@ -25,6 +26,9 @@ RANGES = {
     "beta": (-0.05, 1.05),
     "percent": (-0.05, 100),
 }
+MIN_BATCH = 3
+# A batch's variance is shrunk towards the pooled one as if by this many more samples.
+_PRIOR_SAMPLES = 20
 _KNOTS = 1_001
 
 
@@ -122,7 +126,8 @@ def _thin(values: np.ndarray) -> np.ndarray:
 
 def guess_scale(values: np.ndarray, kind: str) -> str:
     """Tell the scale of an assay, shape ``(n_samples, n_features)``, from its values."""
-    if kind == "mutations":
+    measures = KINDS[kind].measures
+    if measures == "mutation":
         return "binary"
     low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
     spread = _thin(values)
@@ -131,9 +136,9 @@ def guess_scale(values: np.ndarray, kind: str) -> str:
         return "none"
     q01, median, q99 = np.quantile(seen, [0.01, 0.5, 0.99])
     skewed = q99 - median > 5 * (median - q01)
-    if kind == "copy_number":
+    if measures == "copy_number":
         return "copies" if low >= 0 and 1.5 <= median <= 5 else "none"
-    if kind == "methylation":
+    if measures == "methylation":
         if low >= -0.05 and high <= 100:
             return "beta" if high <= 1.05 else "percent" if high > 20 else "none"
         return "zscore" if _centred(spread) else "m"
@@ -142,7 +147,7 @@ def guess_scale(values: np.ndarray, kind: str) -> str:
             return "zscore"
         if q99 > LARGEST_LOG and skewed:
             return "intensity"
-    elif kind == "other":
+    elif measures == "unknown":
         return "linear" if high > LARGEST_LOG and skewed and median > 0 else "none"
     elif high > LARGEST_LOG:
         return "counts" if (seen == np.round(seen)).mean() > 0.99 else "linear"
@@ -150,13 +155,13 @@ def guess_scale(values: np.ndarray, kind: str) -> str:
         top, bulk = np.quantile(seen[seen > 0], [0.999, 0.9])
         if top > 8 * bulk:  # No logarithm has such a tail.
             return "linear"
-    return "none" if kind == "other" else "log"
+    return "none" if measures == "unknown" else "log"
 
 
 def _centred(values: np.ndarray) -> bool:
     """Tell whether most features have a mean near zero."""
-    masked = np.ma.masked_invalid(values.astype(np.float64))
-    return bool(np.ma.median(abs(masked.mean(axis=0)) - 0.3 * masked.std(axis=0)) < 0)
+    counts, mean, variance = moments(values)
+    return bool(np.median((abs(mean) - 0.3 * np.sqrt(variance))[counts > 0]) < 0)
 
 
 def fit_recipe(values: np.ndarray, kind: str, scale: str, normalize: str = "auto") -> Recipe:
@@ -172,7 +177,7 @@ def fit_recipe(values: np.ndarray, kind: str, scale: str, normalize: str = "auto
         recipe = replace(recipe, depth=float(np.median(np.concatenate(totals))))
 
     sound = (
-        kind in ABUNDANCES
+        KINDS[kind].abundance
         and n_features >= MIN_QUANTILE_FEATURES
         and np.isnan(spread).mean() <= MAX_QUANTILE_GAPS
     )
@@ -190,8 +195,7 @@ def fit_recipe(values: np.ndarray, kind: str, scale: str, normalize: str = "auto
 
 
 def _less_row_means(values: np.ndarray) -> np.ndarray:
-    counts = np.maximum((~np.isnan(values)).sum(axis=1, keepdims=True), 1)
-    return values - np.nansum(values, axis=1, keepdims=True, dtype=np.float64) / counts
+    return values - moments(values.T).mean[:, None]
 
 
 def _leading_share(values: np.ndarray, quantiles: np.ndarray) -> float:
@@ -200,11 +204,6 @@ def _leading_share(values: np.ndarray, quantiles: np.ndarray) -> float:
     between = np.nan_to_num(_less_row_means(within.T))
     variances = np.linalg.eigvalsh(between.T @ between)
     return (variances[-1] - np.median(variances)) / max(np.nansum(within**2), 1e-12)
-
-
-MIN_BATCH = 3
-# A batch's variance is shrunk towards the pooled one as if by this many more samples.
-_PRIOR_SAMPLES = 20
 
 
 @dataclass(frozen=True)
@@ -229,10 +228,9 @@ class BatchEffects:
 def fit_batch_effects(values: np.ndarray, batches: np.ndarray) -> BatchEffects:
     """Estimate the effects. A batch with too few values of a feature is left as it is."""
     names, codes = np.unique(batches, return_inverse=True)
-    groups = pd.DataFrame(values, dtype=np.float64).groupby(codes)
-    count = groups.count().to_numpy()
+    count, mean, variance = np.stack([moments(values[codes == i]) for i in range(len(names))], 1)
+    variance *= count / np.maximum(count - 1, 1)
     count = np.where(count >= MIN_BATCH, count, 0)
-    mean, variance = groups.mean().fillna(0).to_numpy(), groups.var().fillna(0).to_numpy()
     freedom = np.maximum(count - 1, 0)
     centre = (count * mean).sum(axis=0) / np.maximum(count.sum(axis=0), 1)
     pooled = (freedom * variance).sum(axis=0) / np.maximum(freedom.sum(axis=0), 1)

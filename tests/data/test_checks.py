@@ -10,7 +10,8 @@ from raypipe.io.audit import Audit
 def warnings_with(simulation, ingest):
     def read(clinical=simulation.clinical, **assays):
         study = simulation.study() | {"clinical": clinical}
-        return ingest(**study | {"assays": simulation.assays | assays}).audit.warnings
+        audit = ingest(**study | {"assays": simulation.assays | assays}).audit
+        return list(map(str, audit.warnings))
 
     return read
 
@@ -64,7 +65,7 @@ def test_duplicates_and_outliers_are_named(simulation, ingest):
     counts = simulation.expression
     frame = counts.assign(again=rng.poisson(counts["P05"]), junk=rng.permutation(counts["P06"]))
 
-    duplicates, outliers = ingest(frame).audit.warnings
+    duplicates, outliers = map(str, ingest(frame).audit.warnings)
 
     assert "duplicates: P05 and again." in duplicates
     assert "far from all others: junk." in outliers
