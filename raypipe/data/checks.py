@@ -265,22 +265,34 @@ def _check_swaps(
     """Warn of samples that fit much better once their names are exchanged."""
     from scipy.optimize import linear_sum_assignment
 
-    found: dict[tuple[str, str], set[str]] = {}
-    for a, b in pairs:
+    def costs(a: str, b: str) -> tuple[np.ndarray, pd.Index]:
         x, y, names = _shared(components[a], components[b])
-        if len(names) > MAX_SWAP_SAMPLES:
+        return (_mismatch(x, y) + _mismatch(y, x).T) / 2, names
+
+    partners: dict[str, str] = {}
+    involved: dict[str, set[tuple[str, str]]] = {}
+    for a, b in pairs:
+        if components[a].index.isin(components[b].index).sum() > MAX_SWAP_SAMPLES:
             audit.note("Checks", note("swaps_too_many_samples", n=MAX_SWAP_SAMPLES))
             return
-        cost = (_mismatch(x, y) + _mismatch(y, x).T) / 2
+        cost, names = costs(a, b)
         # Each renaming must outweigh the number of others that could have been tried.
         cost[np.diag_indices_from(cost)] -= np.log(len(names)) + 2
-        partner = linear_sum_assignment(cost)[1]
-        found[a, b] = set(names[partner != np.arange(len(names))])
+        for own, other in zip(names, names[linear_sum_assignment(cost)[1]], strict=True):
+            if own != other:
+                partners[own] = other
+                involved.setdefault(own, set()).add((a, b))
+    # Once a swap is known, a third assay needs less evidence to tell which of the two has it.
+    for pair in pairs if partners and len(pairs) > 1 else ():
+        cost, names = costs(*pair)
+        for own, other in partners.items():
+            i, j = names.get_indexer(pd.Index([own, other]))
+            if min(i, j) >= 0 and cost[i, j] + cost[j, i] < cost[i, i] + cost[j, j]:
+                involved[own].add(pair)
 
     blamed: dict[str, list[str]] = {}
-    for sample in sorted(set().union(*found.values())):
-        involved = [pair for pair in found if sample in found[pair]]
-        common = set(involved[0]).intersection(*involved[1:]) or set().union(*involved)
+    for sample, among in sorted(involved.items()):
+        common = set.intersection(*map(set, among)) or set().union(*among)
         blamed.setdefault(" or ".join(sorted(common)), []).append(sample)
     for assays, samples in blamed.items():
         audit.warnings.append(note("names_swapped", n=len(samples), assay=assays, samples=samples))

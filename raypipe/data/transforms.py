@@ -9,7 +9,7 @@ from raypipe.config.kinds import KINDS
 from raypipe.errors import InputError
 from raypipe.notes import listing
 from raypipe.stats.ranks import match_quantiles
-from raypipe.stats.scaling import moments, row_blocks
+from raypipe.stats.scaling import group_moments, moments, row_blocks
 
 ABUNDANCES = ("expression", "mirna", "protein")
 MIN_QUANTILE_FEATURES = 500
@@ -228,7 +228,7 @@ class BatchEffects:
 def fit_batch_effects(values: np.ndarray, batches: np.ndarray) -> BatchEffects:
     """Estimate the effects. A batch with too few values of a feature is left as it is."""
     names, codes = np.unique(batches, return_inverse=True)
-    count, mean, variance = np.stack([moments(values[codes == i]) for i in range(len(names))], 1)
+    count, mean, variance = group_moments(values, codes == np.arange(len(names))[:, None])
     variance *= count / np.maximum(count - 1, 1)
     count = np.where(count >= MIN_BATCH, count, 0)
     freedom = np.maximum(count - 1, 0)
