@@ -20,6 +20,7 @@ from raypipe.data.transforms import (
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.notes import listing, note
+from raypipe.stats.matching import equal_rows
 from raypipe.stats.scaling import moments, row_blocks
 
 MIN_MUTATED_SHARE = 0.03
@@ -93,10 +94,8 @@ def first_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
         checksum = checksum * np.uint64(1_000_003) + block.sum(axis=0, dtype=np.uint64)
     chosen = np.flatnonzero(among)
     suspects = chosen[pd.Index(checksum[chosen]).duplicated(keep=False)]
-    columns = np.ascontiguousarray(values[:, suspects].T)
-    whole = columns.view(f"V{columns.itemsize * len(values)}").ravel()
-    _, at, inverse = np.unique(whole, return_index=True, return_inverse=True)
-    first[suspects] = suspects[at[inverse]]
+    twins = equal_rows(values[:, suspects].T)
+    first[suspects] = suspects[twins.first[twins.kind]]
     return first
 
 

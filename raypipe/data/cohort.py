@@ -11,6 +11,9 @@ from raypipe.config.kinds import KINDS, AssayKind
 from raypipe.data.transforms import BatchEffects, Recipe
 from raypipe.storage.records import Parts, Record, Stored
 
+VARIANT_CLASSES = ("Nonsense", "Frameshift", "Splice site", "In-frame", "Missense", "Other")
+"""From the most disruptive to the least."""
+
 
 @dataclass(frozen=True)
 class Assay:
@@ -34,6 +37,14 @@ class Assay:
     recipe, batch
         The same, with frozen parameters: ``recipe.apply`` transforms a new sample, and
         ``batch.remove`` then corrects one from a known batch.
+    variants
+        Of mutations read from a list: a row for each variant that counts, with ``sample``,
+        ``feature`` (a position) and ``variant_class``, one of `VARIANT_CLASSES`.
+    territory
+        The megabases that were sequenced, where the study gives them.
+    loci
+        Of copy number: a row for each feature, with ``chr``, ``position`` in bases and ``arm``,
+        such as 3p. What is unknown is empty or NaN.
     """
 
     kind: str
@@ -44,6 +55,9 @@ class Assay:
     transform: str
     recipe: Recipe = field(default_factory=Recipe)
     batch: BatchEffects | None = None
+    variants: pd.DataFrame | None = None
+    territory: float | None = None
+    loci: pd.DataFrame | None = None
 
     @property
     def traits(self) -> AssayKind:
@@ -94,8 +108,13 @@ class Cohort(Record):
 
     def subset(self, rows: np.ndarray) -> Self:
         """Return the samples at these positions."""
-        assays = {name: replace(one, values=one.values[rows]) for name, one in self.assays.items()}
-        return replace(self, samples=np.array(self.samples)[rows].tolist(), assays=assays)
+        samples, assays = np.array(self.samples)[rows].tolist(), {}
+        for name, assay in self.assays.items():
+            variants = assay.variants
+            if variants is not None:
+                variants = variants[variants["sample"].isin(samples)].reset_index(drop=True)
+            assays[name] = replace(assay, values=assay.values[rows], variants=variants)
+        return replace(self, samples=samples, assays=assays)
 
     def to_parts(self) -> Parts:
         """Return the cohort as named data frames, arrays and JSON values."""
@@ -108,6 +127,7 @@ class Cohort(Record):
                     "transform": assay.transform,
                     "recipe": asdict(assay.recipe),
                     "batches": assay.batch.names if assay.batch else None,
+                    "territory": assay.territory,
                 }
             )
             parts[f"values_{i}"] = assay.values
@@ -115,6 +135,8 @@ class Cohort(Record):
             parts[f"features_{i}"] = pd.DataFrame(
                 {"feature": assay.features, "discovery": assay.discovery}
             )
+            tables = {f"variants_{i}": assay.variants, f"loci_{i}": assay.loci}
+            parts |= {title: table for title, table in tables.items() if table is not None}
             if assay.batch:
                 parts[f"batch_gain_{i}"] = assay.batch.gain
                 parts[f"batch_shift_{i}"] = assay.batch.shift
@@ -144,6 +166,9 @@ class Cohort(Record):
                 transform=about["transform"],
                 recipe=Recipe(**about["recipe"]),
                 batch=batch,
+                variants=parts.get(f"variants_{i}"),
+                territory=about.get("territory"),
+                loci=parts.get(f"loci_{i}"),
             )
         pathways: dict[str, dict[str, np.ndarray]] = {}
         start = 0

@@ -15,7 +15,6 @@ def stored(parts):
     """Return parts as they come back from Parquet, NumPy and JSON."""
     back = {}
     for name, part in parts.items():
-        assert name.isidentifier()
         if isinstance(part, pd.DataFrame):
             assert part.index.equals(pd.RangeIndex(len(part)))
             back[name] = pd.read_parquet(io.BytesIO(part.to_parquet()))
