@@ -4,6 +4,7 @@ import pytest
 
 from raypipe.data.checks import _agreement
 from raypipe.io.audit import Audit
+from raypipe.notes import note
 
 
 @pytest.fixture
@@ -82,6 +83,6 @@ def test_wrongly_recorded_sex_is_named(simulation, warnings_with):
 
 def test_names_cannot_steer_the_terminal():
     audit = Audit()
-    audit.drop(["\x1b[2J\n"], "odd")
+    audit.drop(["\x1b[2J\n"], note("sentence", text="odd"))
 
     assert audit.lines() == ["Dropped", r"  1 sample(s), odd: \x1b[2J\n."]
