@@ -11,12 +11,13 @@ import torch
 
 import raypipe
 from benchmarks.common import arguments, cpu_timed, show
-from raypipe.clustering.partition import directions
 from raypipe.config import Settings
 from raypipe.embedding.stage import members
 from raypipe.execution.work import Work, one_thread
 from raypipe.explanation import stage as explain
-from raypipe.explanation.explainer import Explainer
+from raypipe.explanation.explainer import Explainer, Inputs
+from raypipe.explanation.patients import stored_inputs
+from raypipe.stats.scaling import directions
 from raypipe.storage.records import unnest
 from tests.support.plain_encoders import (
     deep_explainer,
@@ -27,10 +28,10 @@ from tests.support.plain_encoders import (
 from tests.support.public_studies import study
 
 
-def against_shap(inputs: dict, settings: Settings) -> list[dict]:
+def against_shap(inputs: Inputs, settings: Settings) -> list[dict]:
     """Time and compare the two for each method. Ours includes building the stacks."""
     explainer, rows = Explainer(inputs, settings), []
-    found = members(settings.methods, unnest("model", inputs["embedding"]))
+    found = members(settings.methods, inputs.embedding.model)
     for member, part in zip(found, explainer.parts, strict=True):
         samples = explainer.inputs(part, np.arange(len(explainer.clusters)))
         samples = np.nan_to_num(samples)  # shap takes no gaps.
@@ -81,12 +82,12 @@ def main() -> None:
         for seed in (0, 1):
             given = study(options.data, options.cohort)
             version = raypipe.run(given, out, quiet=True, seed=seed, **chosen).version
-            inputs = {n: version.artifact(n).read() for n in ("cohort", "embedding", "clustering")}
+            inputs = stored_inputs(version)
             runs.append((inputs, Settings(**version.record["settings"])))
     with one_thread():
         show("Every score of every patient", against_shap(*runs[0]))
-        parts, seconds = cpu_timed(explain.run, *runs[0], Work())
-        agreement = parts["summary"]["explanation"]["agreement"]
+        found, seconds = cpu_timed(explain.run, *runs[0], Work())
+        agreement = found.summary["explanation"]["agreement"]
         show("The whole stage", [{"seconds": seconds, "cosine_across_backgrounds": agreement}])
         show("Two seeds", [across_seeds(*(Explainer(*run) for run in runs))])
 

@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import arguments, cpu_timed, show
+from raypipe.clustering.partition import Assigner, Clustering
 from raypipe.config import Settings
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import simulate
+from raypipe.embedding.interface import Embedding
 from raypipe.evaluation import stage as evaluate
 from raypipe.execution.work import Work, one_thread
 from raypipe.stats.cox import likelihood_ratio
@@ -35,7 +37,7 @@ def rejections(draws: int) -> list[dict[str, object]]:
     ]
 
 
-def inputs_of(n_samples: int) -> dict[str, dict[str, object]]:
+def inputs_of(n_samples: int) -> evaluate.Inputs:
     """Return a simulated cohort with its planted clusters, and genes as stand-ins for scores."""
     simulation = simulate(n_samples=n_samples, separation=4)
     read = read_study(load_study(simulation.study()), needs_pathways=False)
@@ -43,12 +45,9 @@ def inputs_of(n_samples: int) -> dict[str, dict[str, object]]:
     scores.insert(0, "sample", read.cohort.samples)
     labels = simulation.clinical["subtype"].str[1:].to_numpy(int)
     clusters = scores[["sample"]].assign(cluster=labels)
-    return {
-        "cohort": read.cohort.to_parts(),
-        "outcomes": read.outcomes.to_parts(),
-        "embedding": {"scores": scores},
-        "clustering": {"clusters": clusters, "ks": [4], "partitions": [labels], "summary": {}},
-    }
+    unused = Assigner(*np.zeros((5, 0)))
+    clustering = Clustering(clusters, unused, [4], labels[None])
+    return evaluate.Inputs(read.cohort, Embedding(scores, np.zeros(0)), clustering, read.outcomes)
 
 
 def cost(n_samples: int) -> dict[str, float]:

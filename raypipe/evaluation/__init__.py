@@ -1,6 +1,8 @@
 """What each part of the evaluation takes: an embedded and clustered cohort with its outcomes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ from scipy.stats import false_discovery_control
 
 from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.embedding.interface import Embedding
+from raypipe.storage.records import Findings
 
 LEVEL = 0.05
 MIN_GROUP = 5
@@ -45,3 +48,8 @@ def q_values(p_values: np.ndarray | pd.Series) -> np.ndarray:
     if tested.any():
         adjusted[tested] = false_discovery_control(adjusted[tested])
     return adjusted
+
+
+def entries(findings: Findings, kind: str) -> Mapping[str, Mapping[str, object]]:
+    """Return the summary of each of the ``endpoints`` or ``labels``, by its name."""
+    return cast(Mapping[str, Mapping[str, object]], findings.summary.get(kind, {}))

@@ -2,51 +2,36 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from raypipe.data.cohort import Outcomes
-from raypipe.data.outcomes import as_categories
-from raypipe.data.samples import parse_barcodes
+from raypipe.data.variables import (
+    RARE,
+    TECHNICAL,
+    as_variable,
+    confounder_kind,
+    recorded_confounders,
+    words,
+)
 from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
 from raypipe.evaluation.hazards import complete_cases, followed
+from raypipe.notes import note
 from raypipe.stats.group_tests import DRAWS, Test, anova, contingency
 from raypipe.stats.seeds import generator
 from raypipe.stats.survival import logrank_test
 from raypipe.storage.records import Findings
 
-MIN_KNOWN = 10
-MAX_LEVELS = 30
-_MIN_LEVEL, _MAX_CODES = 3, 5
-RARE = "(rare values)"
 _IDENTIFIER = r"\b(id|uuid|barcode|mrn|identifier|accession|unnamed)\b"
 _OUTCOME = (
     r"\b(os|pfs|pfi|dfs|dfi|dss|rfs|efs|dmfs|ttp|vital|survival|death|dead|deceased|censor\w*"
     r"|follow ?up|last contact|last known)\b"
 )
-_DATE = r"\d{4}-\d\d-\d\d.*|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}( .*)?"
-_SUFFIX = r"( (id|code|name|number|no))?"
-_CONFOUNDERS = {
-    "site": rf"((study|collection|clinical|trial|enrol+ment) )?site{_SUFFIX}|source|cohort|study"
-    rf"|(.* )?(source site|tss|cent(er|re)|hospital|institut(e|ion)|clinic|laboratory){_SUFFIX}",
-    "batch": rf"(.* )?(batch|plate|flow ?cell|lane|platform|sentrix|chip|slide|run){_SUFFIX}"
-    r"|batch[ \d].*|(.* )?(run|scan|sequencing|processing) date",
-    "purity": r".*(purity|cellularity|tumou?r (cell )?(content|fraction|nuclei|percent)).*|cpe",
-    "sex": r"(.* )?(sex|gender)( demographic| at birth)?",
-}
-
-
-def words(header: str) -> str:
-    """Return "tumor purity" for tumorPurity or TUMOR_PURITY."""
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", header).casefold().strip()
-
-
-def confounder_kind(header: str) -> str | None:
-    """Return site, batch, purity or sex, if a column has one of the usual names for that."""
-    name = words(header)
-    return next((kind for kind, usual in _CONFOUNDERS.items() if re.fullmatch(usual, name)), None)
+MAX_CHARACTERISTICS = 25
+_USUAL = r"\b(age|sex|gender|stage|grade|race|ethnicity|histolog\w+|smoking|ecog|msi|treatment)\b"
+FLAG_LEVEL = 0.01
+MIN_EFFECT = 0.1
 
 
 def variables(outcomes: Outcomes) -> tuple[dict[str, pd.Series], dict[str, str]]:
@@ -55,7 +40,7 @@ def variables(outcomes: Outcomes) -> tuple[dict[str, pd.Series], dict[str, str]]
     for header, column in outcomes.clinical.items():
         name = str(header)
         named = name in outcomes.labels or name in outcomes.covariates
-        coded = name == outcomes.batch or confounder_kind(name) in ("site", "batch")
+        coded = name == outcomes.batch or confounder_kind(name, column) in TECHNICAL
         found: pd.Series | str
         if not named and (name in outcomes.endpoint_columns or re.search(_OUTCOME, words(name))):
             found = "a survival outcome"
@@ -68,31 +53,6 @@ def variables(outcomes: Outcomes) -> tuple[dict[str, pd.Series], dict[str, str]]
         else:
             kept[name] = found
     return kept, reasons
-
-
-def as_variable(column: pd.Series, *, categorical: bool = False) -> pd.Series | str:
-    """Return a column as floats or as text with its rare values pooled, or why it is neither.
-
-    Up to five distinct whole numbers are codes. What is known to be `categorical` may have any
-    number of levels.
-    """
-    if column.dtype.kind in "fiu":
-        column = column.astype(float).where(np.isfinite(column))
-    known = column.dropna()
-    if len(known) < MIN_KNOWN:
-        return f"known for under {MIN_KNOWN} patients"
-    sizes = known.value_counts()
-    if len(known) - sizes.iloc[0] < _MIN_LEVEL:
-        return "constant, or nearly so"
-    numeric = column.dtype.kind == "f" and not categorical
-    if numeric and (len(sizes) > _MAX_CODES or (sizes.index % 1 != 0).any()):
-        return column
-    common = sizes[sizes >= _MIN_LEVEL]
-    if not categorical and all(re.fullmatch(_DATE, str(value)) for value in sizes.index[:10]):
-        return "a date"
-    if 2 * common.sum() < len(known) or (len(common) > MAX_LEVELS and not categorical):
-        return "free text, or too many distinct values"
-    return as_categories(column).mask(column.notna() & ~column.isin(common.index), RARE)
 
 
 def compare(groups: np.ndarray, variable: pd.Series, seed: int) -> Test | None:
@@ -108,17 +68,13 @@ def compare(groups: np.ndarray, variable: pd.Series, seed: int) -> Test | None:
     return contingency(groups, codes, rng)
 
 
-def family(tests: Iterable[tuple[Mapping[str, Any], Test | None]]) -> pd.DataFrame:
+def family(tests: Iterable[tuple[Mapping[str, object], Test | None]]) -> pd.DataFrame:
     """Return the tests that could be made, each after its description, with q and best first."""
     rows = [{**about, **test._asdict()} for about, test in tests if test is not None]
     if not rows:
         return pd.DataFrame()
     table = pd.DataFrame(rows).sort_values("p_value", kind="stable", ignore_index=True)
     return table.assign(q_value=q_values(table["p_value"]))
-
-
-MAX_CHARACTERISTICS = 25
-_USUAL = r"\b(age|sex|gender|stage|grade|race|ethnicity|histolog\w+|smoking|ecog|msi|treatment)\b"
 
 
 def clinical(subject: Subject, unseen: Subject, seed: int) -> Findings:
@@ -186,18 +142,6 @@ def _describe(variable: pd.Series, clusters: np.ndarray) -> Iterator[tuple[str, 
             yield "unknown", number, n, f"{n:,}"
 
 
-FLAG_LEVEL = 0.01
-MIN_EFFECT = 0.1
-_ADVICE = {
-    "site": "They may reflect where samples came from. If so, name that column as `batch`.",
-    "batch": "They may be technical. If so, name that column as `batch`.",
-    "corrected": "That remains although the assays were corrected for it.",
-    "purity": "They may reflect how much of a sample is tumour, and not the tumour itself.",
-    "sex": "Check whether features of the sex chromosomes informed them.",
-    "missingness": "They may reflect what was measured. Compare a run on complete patients.",
-}
-
-
 def confounders(subject: Subject, seed: int, supervised: str | None = None) -> Findings:
     """Test the clusters against each confounder that the study knows, and warn by name.
 
@@ -214,38 +158,20 @@ def confounders(subject: Subject, seed: int, supervised: str | None = None) -> F
     flagged, warnings = table[table["flagged"]], []
     for kind, name, effect, q in flagged[["kind", "variable", "effect", "q_value"]].to_numpy():
         named = name if kind in words(name).split() else f"{name} ({kind})"
-        advice = _ADVICE["corrected" if name == subject.outcomes.batch else kind]
+        advice = note(f"confounder_{'corrected' if name == subject.outcomes.batch else kind}")
         warnings.append(
-            f"The clusters differ by {named}: effect {effect:.2f} of 1, q = {q:.2g}. {advice}"
+            note("clusters_confounded", variable=named, effect=effect, q=q, advice=advice)
         )
     summary = {"tested": sorted(table["variable"]), "flagged": flagged["variable"].tolist()}
     return Findings({"confounders": table}, {"confounders": summary}, warnings)
 
 
 def _suspects(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
-    """Yield each confounder once, however many columns say the same."""
-    seen = set()
-    for kind, column in _columns(subject):
-        values = as_variable(column, categorical=kind != "purity")
-        if isinstance(values, str):
-            continue
-        content = values.to_numpy() if values.dtype.kind == "f" else pd.factorize(values)[0]
-        if (key := (kind, content.tobytes())) not in seen:
-            seen.add(key)
-            yield kind, values
-
-
-def _columns(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
-    clinical, batch = subject.outcomes.clinical, subject.outcomes.batch
-    if batch in clinical:
-        yield "batch", clinical[batch]
-    for header, column in clinical.items():
-        if header != batch and (kind := confounder_kind(str(header))):
-            yield kind, column
-    patients = parse_barcodes(subject.cohort.samples)["sample"]
-    yield "site", patients.str.extract(r"^TCGA-(\w\w)-")[0].rename("TCGA tissue source site")
-    for name, assay in subject.cohort.assays.items():
-        yield "missingness", pd.Series(assay.measured, name=f"missingness of {name}")
+    gaps = (
+        ("missingness", pd.Series(assay.measured, name=f"missingness of {name}"))
+        for name, assay in subject.cohort.assays.items()
+    )
+    return recorded_confounders(subject.outcomes, subject.cohort.samples, gaps)
 
 
 def selection(subject: Subject, seed: int) -> Findings:
@@ -259,8 +185,7 @@ def selection(subject: Subject, seed: int) -> Findings:
     if table.empty:
         return Findings()
     warnings = [
-        f"The patients {who} differ from the others in {', '.join(rows['variable'])}, so what is "
-        "found in them alone may not hold for the cohort."
+        note("complete_cases_differ", term=who, variables=rows["variable"])
         for who, rows in table[table["q_value"] < FLAG_LEVEL].groupby("kept")
     ]
     return Findings({"complete_cases": table.drop(columns=["n", "effect"])}, warnings=warnings)

@@ -12,17 +12,23 @@ import pandas as pd
 from scipy import sparse
 from scipy.stats import false_discovery_control
 
-from raypipe.clustering.partition import leading
 from raypipe.data.cohort import Assay, Cohort, feature_labels
-from raypipe.evaluation import Subject
+from raypipe.evaluation import LEVEL, Subject
 from raypipe.stats.group_tests import over_representation
-from raypipe.stats.ranks import Association, contrasts, spearman
-from raypipe.stats.scaling import fit_scaler, mean_and_sd
+from raypipe.stats.ranks import Association, contrasts, leading, spearman
+from raypipe.stats.scaling import fit_scaler, standardise
 from raypipe.storage.records import Findings
 
-LEVEL = 0.05
 MIN_SET_SIZE = 5
 MAX_PROGNOSTIC = 20
+CORRELATION_LEVEL = 0.001
+MARKER_LEVEL = 0.05
+MAX_PER_SCORE = 100
+MAX_MARKERS = 200
+MAX_TESTED = 30_000
+HEATMAP_MARKERS, HEATMAP_PATIENTS = 8, 300
+_LOG2_SCALES = ("counts", "tpm", "linear", "intensity", "copies")
+_BLOCK_ELEMENTS = 1 << 22
 
 
 def enriched_sets(
@@ -53,30 +59,22 @@ def enriched_sets(
     return pd.concat(tables)
 
 
-def prognostic_enrichment(cohort: Cohort, findings: Findings) -> Findings:
-    """Test the features that follow each endpoint's most relevant scores, assay by assay."""
-    if (following := findings.tables.get("score_features")) is None:
+def prognostic_enrichment(
+    cohort: Cohort, correlated: pd.DataFrame | None, relevant_scores: Mapping[str, list[str]]
+) -> Findings:
+    """Test the features that are `correlated` with each endpoint's most relevant scores."""
+    if correlated is None:
         return Findings()
     parts = []
-    for endpoint, found in findings.summary["endpoints"].items():
-        relevant = following["score"].isin(found.get("relevant_scores", [])[:MAX_PROGNOSTIC])
-        for name, lists in following[relevant].groupby("assay"):
+    for endpoint, scores in relevant_scores.items():
+        relevant = correlated["score"].isin(scores[:MAX_PROGNOSTIC])
+        for name, lists in correlated[relevant].groupby("assay"):
             assay = cohort.assays[str(name)]
             columns, lists = np.flatnonzero(assay.discovery), lists[["score", "feature"]]
             if (table := enriched_sets(assay, columns, lists, cohort.gene_sets)) is not None:
                 part = Findings({"prognostic_enrichment": table}).with_column("assay", str(name))
                 parts.append(part.with_column("endpoint", endpoint))
     return Findings.merge(parts)
-
-
-CORRELATION_LEVEL = 0.001
-MARKER_LEVEL = 0.05
-MAX_PER_SCORE = 100
-MAX_MARKERS = 200
-MAX_TESTED = 30_000
-HEATMAP_MARKERS, HEATMAP_PATIENTS = 8, 300
-_LOG2_SCALES = ("counts", "tpm", "linear", "intensity", "copies")
-_BLOCK_ELEMENTS = 1 << 22
 
 
 class _Tested(NamedTuple):
@@ -169,7 +167,6 @@ def _heatmap(assay: Assay, markers: pd.DataFrame, clusters: np.ndarray) -> pd.Da
     order = np.argsort(clusters, kind="stable")
     rows = order[:: -(-len(order) // HEATMAP_PATIENTS)]
     values = assay.values[:, pd.Index(assay.features).get_indexer(shown["feature"])]
-    mean, sd = mean_and_sd(values)
     patients = pd.DataFrame({"cluster": clusters[rows], "patient": np.arange(len(rows))})
     names = shown[["feature", "gene"]].assign(marker_of=shown["cluster"])
-    return names.merge(patients, how="cross").assign(z=((values[rows] - mean) / sd).T.ravel())
+    return names.merge(patients, how="cross").assign(z=standardise(values)[rows].T.ravel())

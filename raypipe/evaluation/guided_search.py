@@ -1,9 +1,10 @@
 """The paper's two searches that look at outcomes: over the sizes, and over the smoothing."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,8 @@ from raypipe.evaluation.hazards import MIN_EVENTS, complete_cases
 from raypipe.evaluation.labels import agreement, classification
 from raypipe.evaluation.prognosis import concordance
 from raypipe.evaluation.survival import survival_by_cluster
-from raypipe.execution.work import InlineEngine, Result, Work
+from raypipe.execution.work import InlineEngine, Work
+from raypipe.notes import as_json
 
 ALPHAS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 COMPOUND = ["auc", "ami", "minus_log10_p", "c_index"]
@@ -33,6 +35,16 @@ class _Guide(NamedTuple):
     cohort: Cohort
     outcomes: Outcomes
     settings: Settings
+
+
+class _Quality(NamedTuple):
+    """How well one candidate follows the outcomes. A figure that they cannot give is None."""
+
+    auc: float | None
+    ami: float | None
+    minus_log10_p: float | None
+    c_index: float | None
+    c_index_fold_sd: float | None
 
 
 def run(inputs: embed.Inputs, settings: Settings, work: Work) -> Embedding:
@@ -96,22 +108,21 @@ def _least_smoothing(candidates: pd.DataFrame) -> int:
     return int((candidates["c_index"] >= best["c_index"] - best["c_index_fold_sd"]).idxmax())
 
 
-def _score(shared: _Guide, candidate: dict[str, Any], device: str) -> Result:
-    settings = unguided(shared.settings, candidate).model_copy(update={"supervise": None})
+def _score(shared: _Guide, candidate: Mapping[str, object], device: str) -> _Quality:
+    settings = unguided(shared.settings, dict(candidate)).model_copy(update={"supervise": None})
     work = Work(InlineEngine(device))
     subject = _analyse(shared, settings, work)
-    scores: dict[str, Any] = {}
+    scores: dict[str, object] = {}
     for label in shared.outcomes.labels[:1]:
         scores |= agreement(subject, label).summary
         scores |= classification(subject, label, settings, work).summary
     for endpoint in list(shared.outcomes.endpoints)[:1]:
         if p_value := survival_by_cluster(subject, endpoint, settings).summary["p_value"]:
-            scores["minus_log10_p"] = -math.log10(p_value)
+            scores["minus_log10_p"] = -math.log10(cast(float, p_value))
         patients = complete_cases(subject, endpoint)
         if patients.follow_up.event.sum() >= MIN_EVENTS:
             scores |= concordance(subject, endpoint, patients, settings, work)
-    names = (*COMPOUND, "c_index_fold_sd")
-    return {name: None if scores.get(name) is None else float(scores[name]) for name in names}
+    return _Quality(*(cast(float | None, as_json(scores.get(name))) for name in _Quality._fields))
 
 
 def _analyse(shared: _Guide, settings: Settings, work: Work) -> Subject:

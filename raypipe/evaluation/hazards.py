@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import chi2, false_discovery_control
+from scipy.stats import chi2
 
 from raypipe.data.cohort import Outcomes
-from raypipe.evaluation import MIN_GROUP, Subject, q_values
+from raypipe.data.outcomes import stage_numbers
+from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.notes import Note, note
 from raypipe.stats.cox import CoxFits, fit_cox, likelihood_ratio, proportional_hazards, screen
 from raypipe.stats.scaling import standardise
 from raypipe.stats.survival import Z_95, FollowUp
@@ -16,8 +18,14 @@ from raypipe.storage.records import Findings
 
 MIN_EVENTS = 10
 MIN_LEVEL_SIZE = 5
-_STAGE = r"(?i)^\s*(?:stage|grade)?[\s_]*(0|IV|I{1,3}|[1-4])\s*(?:[ABCS]\d?)?\s*$"
-_STAGE_ORDER = {"0": 0, "I": 1, "II": 2, "III": 3, "IV": 4, "1": 1, "2": 2, "3": 3, "4": 4}
+EVENTS_PER_SCORE = 10
+_MIN_OFF_MEDIAN = 5
+_REDUNDANT = 0.9
+_NO_ESTIMATE = 10.0
+"""A standard error this large, per standard deviation, means that the estimate ran off."""
+DRIFT_LEVEL = 0.01
+_NO_CLUSTER_ESTIMATE = 100.0
+"""A standard error this large, over a term's whole range, means that the estimate ran off."""
 
 
 class Patients(NamedTuple):
@@ -26,7 +34,7 @@ class Patients(NamedTuple):
     positions: np.ndarray
     covariates: pd.DataFrame
     follow_up: FollowUp
-    warnings: list[str]
+    warnings: list[Note]
 
     def among(self, kept: np.ndarray) -> "Patients":
         """Return the `kept` patients, with the terms that vary among them."""
@@ -52,14 +60,12 @@ def complete_cases(subject: Subject, endpoint: str) -> Patients:
     terms, warnings = covariate_terms(subject.outcomes, positions)
     complete = terms.notna().all(axis=1).to_numpy()
     if (~complete).sum() > 0.1 * len(complete):
-        warnings.append(
-            f"Cox models of {endpoint} leave out {(~complete).sum()} of {len(complete)} patients, "
-            "who lack a covariate."
-        )
+        counts = {"n": (~complete).sum(), "total": len(complete)}
+        warnings.append(note("cox_lacks_covariates", endpoint=endpoint, **counts))
     return Patients(positions, terms, follow_up, warnings).among(complete)
 
 
-def covariate_terms(outcomes: Outcomes, patients: np.ndarray) -> tuple[pd.DataFrame, list[str]]:
+def covariate_terms(outcomes: Outcomes, patients: np.ndarray) -> tuple[pd.DataFrame, list[Note]]:
     """Return the terms of the patients at these positions, NaN where unknown, and warnings.
 
     A covariate that most of the patients lack, or that does not vary, is left out.
@@ -71,9 +77,7 @@ def covariate_terms(outcomes: Outcomes, patients: np.ndarray) -> tuple[pd.DataFr
         if terms.notna().all(axis=1).mean() >= 0.5 and (terms.nunique() > 1).any():
             kept.append(terms)
         else:
-            warnings.append(
-                f"Covariate {name} is mostly unknown or hardly varies, so Cox models leave it out."
-            )
+            warnings.append(note("covariate_left_out", variable=name))
     return pd.concat(kept, axis=1), warnings
 
 
@@ -81,21 +85,13 @@ def _terms(column: pd.Series) -> pd.DataFrame:
     if pd.api.types.is_numeric_dtype(column):
         return column.astype(float).replace([np.inf, -np.inf], np.nan).to_frame()
     text = column.dropna().astype(str)
-    stage = text.str.extract(_STAGE)[0].dropna().map(lambda main: _STAGE_ORDER[main.upper()])
+    stage = stage_numbers(text).dropna()
     if len(stage) > 0.8 * len(text):
         return stage.astype(float).reindex(column.index).to_frame(column.name)
     sizes = text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
     levels = sizes.index[sizes >= MIN_LEVEL_SIZE][1:]
     indicators = pd.get_dummies(text, dtype=float)[levels].add_prefix(f"{column.name}=")
     return indicators.reindex(column.index)
-
-
-RELEVANCE_LEVEL = 0.05
-EVENTS_PER_SCORE = 10
-_MIN_OFF_MEDIAN = 5
-_REDUNDANT = 0.9
-_NO_ESTIMATE = 10.0
-"""A standard error this large, per standard deviation, means that the estimate ran off."""
 
 
 def hazards(
@@ -107,9 +103,9 @@ def hazards(
         return Findings(summary={"relevant_scores": []})
     scores = pd.DataFrame(standardise(scores.to_numpy(float)), columns=scores.columns)
     fits = screen(scores.to_numpy(), standardise(covariates.to_numpy(float)), follow_up)
-    q_values = false_discovery_control(fits.p_values)
+    adjusted = q_values(fits.p_values)
     fits = CoxFits(*np.where(fits.errors < _NO_ESTIMATE, fits, np.nan))
-    table = ratios(fits).assign(q_value=q_values, relevant=q_values < RELEVANCE_LEVEL)
+    table = ratios(fits).assign(q_value=adjusted, relevant=adjusted < LEVEL)
     table.insert(0, "score", scores.columns)
     table = table.sort_values("p_value", kind="stable")
     relevant = table.loc[table["relevant"], "score"].tolist()
@@ -153,20 +149,11 @@ def _joint_model(terms: pd.DataFrame, follow_up: FollowUp, endpoint: str) -> Fin
             warnings.simplefilter("error", ConvergenceWarning)
             model = CoxPHFitter().fit(frame, "time", "event", entry_col=entry)
     except (ConvergenceError, ConvergenceWarning):
-        warning = (
-            f"The joint Cox model of {endpoint} did not converge and is left out. A group of "
-            "patients may have no events, or two covariates may say the same."
-        )
-        return Findings(warnings=[warning])
+        return Findings(warnings=[note("joint_cox_diverged", endpoint=endpoint)])
     spread = terms.to_numpy(float).std(axis=0)
     table = ratios(CoxFits(*np.array([model.params_, model.standard_errors_]) / spread))
     table.insert(0, "term", terms.columns)
     return Findings({"cox_joint": table})
-
-
-DRIFT_LEVEL = 0.01
-_NO_CLUSTER_ESTIMATE = 100.0
-"""A standard error this large, over a term's whole range, means that the estimate ran off."""
 
 
 class Model(NamedTuple):
@@ -195,10 +182,12 @@ def cluster_hazards(
     *,
     permutations: int,
     rng: np.random.Generator,
+    candidates: int = 1,
 ) -> Findings:
     """Return the hazard ratios against one cluster, and test the clusters beside the covariates.
 
-    `everyone` has no covariates. Clusters of under `MIN_GROUP` patients are left out.
+    `everyone` has no covariates. Clusters of under `MIN_GROUP` patients are left out. The p-value
+    is multiplied by the number of `candidates` among which outcomes chose the embedding.
     """
     untested = Findings(summary={"cox_p_value": None})
     adjusts, complete = not complete.covariates.empty, _in_large_clusters(clusters, complete)
@@ -216,7 +205,7 @@ def cluster_hazards(
     base, further = np.split(model.design, [len(others)], axis=1)[::-1]
     test = likelihood_ratio(base, further, follow_up, permutations=permutations, rng=rng)
     summary = {
-        "cox_p_value": test.p_value,
+        "cox_p_value": np.minimum(1.0, candidates * test.p_value),
         "cox_p_value_asymptotic": test.p_value_asymptotic,
         "cox_statistic": test.statistic,
         "cox_covariates": list(complete.covariates),
@@ -266,10 +255,7 @@ def _drift(model: Model, first_terms: list[str], patients: Patients, endpoint: s
     table = pd.DataFrame({"term": [*sets, "all"], "statistic": statistics, "freedom": freedom})
     table["p_value"] = chi2.sf(statistics, freedom)
     p_value = table["p_value"][0] if estimated[: len(first_terms)].any() else np.nan
-    warning = (
-        f"The hazards of {endpoint} are not proportional between the clusters (p = {p_value:.2g}), "
-        "so a hazard ratio averages an effect that changes with time. Prefer restricted means."
-    )
+    warning = note("hazards_not_proportional", endpoint=endpoint, p=p_value)
     summary = {"proportional_hazards_p_value": p_value}
     return Findings(
         {"proportional_hazards": table}, summary, [warning] * int(p_value < DRIFT_LEVEL)

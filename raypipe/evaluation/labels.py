@@ -14,13 +14,15 @@ from sklearn.svm import LinearSVC
 from raypipe.config import Settings
 from raypipe.evaluation import Subject, q_values
 from raypipe.evaluation.out_of_fold import FoldScores
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
+from raypipe.notes import note
 from raypipe.stats.scaling import standardise, stratified_folds
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
 COSTS = (0.001, 0.01, 0.1, 1.0)
 MAX_TUNING = 300
+MIN_CLASS_SIZE = 5
 _MIN_TUNING_CLASS = 20
 
 
@@ -92,7 +94,7 @@ def agreement(subject: Subject, label: str) -> Findings:
     if len(set(classes)) < 2:
         return Findings(
             summary={"n": len(labelled), "ari": None, "ami": None},
-            warnings=[f"Label {label} has fewer than two classes here, so it was not evaluated."],
+            warnings=[note("label_has_one_class", label=label)],
         )
 
     def indices(clusters: np.ndarray) -> dict[str, float]:
@@ -115,15 +117,14 @@ def agreement(subject: Subject, label: str) -> Findings:
     )
 
 
-"""Outer and inner."""
-
-MIN_CLASS_SIZE = 5
-
-
 class _LabelledScores(NamedTuple):
     scores: FoldScores
     classes: np.ndarray
     folds: np.ndarray
+
+
+class _Decisions(NamedTuple):
+    decisions: np.ndarray
 
 
 def classification(subject: Subject, label: str, settings: Settings, work: Work) -> Findings:
@@ -132,23 +133,23 @@ def classification(subject: Subject, label: str, settings: Settings, work: Work)
     names, sizes = np.unique(classes, return_counts=True)
     common = sizes >= MIN_CLASS_SIZE
     if common.sum() < 2:
-        warning = f"Label {label} has no two classes of {MIN_CLASS_SIZE} samples, so it has no AUC."
+        warning = note("label_has_no_auc", label=label, n=MIN_CLASS_SIZE)
         return Findings(summary={"auc": None}, warnings=[warning] * (len(names) > 1))
     names, kept = names[common], np.isin(classes, names[common])
     codes = np.searchsorted(names, classes[kept])
     rng = generator(settings.seed, "svm", label)
     folds = stratified_folds(codes, settings.preset.svm_folds[0], rng)
-    problem = _LabelledScores(FoldScores.of(subject, settings, labelled[kept]), codes, folds)
+    data = _LabelledScores(FoldScores.of(subject, settings, labelled[kept]), codes, folds)
     results = work.map(
         f"predict {label}",
         _decide,
-        problem,
+        data,
         range(len(folds)),
-        stacked=not problem.scores.transductive,
+        stacked=not data.scores.transductive,
     )
     decisions = np.empty((len(codes), len(names)))
     for held_out, result in zip(folds, results, strict=True):
-        decisions[held_out] = result["decisions"]
+        decisions[held_out] = result.decisions
 
     aucs = class_aucs(decisions, codes)
     curves = []
@@ -160,17 +161,17 @@ def classification(subject: Subject, label: str, settings: Settings, work: Work)
     by_class = pd.DataFrame({"class": names, "n": sizes[common], "auc": aucs})
     return Findings(
         {"label_auc": by_class, "label_roc": pd.concat(curves)},
-        {"auc": aucs.mean(), "n_auc": len(codes), "transductive": problem.scores.transductive},
+        {"auc": aucs.mean(), "n_auc": len(codes), "transductive": data.scores.transductive},
     )
 
 
-def _decide(problem: _LabelledScores, fold: int, device: str) -> Result:
-    settings, held_out = problem.scores.settings, problem.folds[fold]
+def _decide(data: _LabelledScores, fold: int, device: str) -> _Decisions:
+    settings, held_out = data.scores.settings, data.folds[fold]
     decisions = held_out_decisions(
-        problem.scores.without(held_out, device),
-        problem.classes,
+        data.scores.without(held_out, device),
+        data.classes,
         held_out,
         inner_folds=settings.preset.svm_folds[1],
         rng=generator(settings.seed, "svm", "inner", fold),
     )
-    return {"decisions": decisions}
+    return _Decisions(decisions)

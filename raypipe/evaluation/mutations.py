@@ -10,6 +10,7 @@ from scipy.stats import hypergeom
 
 from raypipe.data.cohort import Assay
 from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.notes import Note, note
 from raypipe.stats.group_tests import burden_strata, kruskal_wallis, stratified_fisher
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
@@ -69,17 +70,14 @@ def mutations(subject: Subject, name: str, seed: int, *, structured: bool = True
         tables["pathway_burden"] = pathways
         summary["pathways"] = pathways["pathway"][differs].unique()
     found = Findings(tables).with_column("assay", name)
-    return Findings(found.tables, {"mutations": {name: summary}}, _blank(name, load))
+    return Findings(found.tables, {"mutations": {name: summary}}, _unsequenced(name, load))
 
 
-def _blank(name: str, load: np.ndarray) -> list[str]:
+def _unsequenced(name: str, load: np.ndarray) -> list[Note]:
     if load.all() or not load.any() or np.quantile(load[load > 0], 0.1) < _NEVER_BLANK:
         return []
-    return [
-        f"In {name}, {(load == 0).sum()} patient(s) have no mutation, and the others a median of "
-        f"{np.median(load[load > 0]):.0f}. If they were not sequenced, remove them from that file: "
-        "they count as wild type."
-    ]
+    median = np.median(load[load > 0])
+    return [note("patients_without_mutations", assay=name, n=(load == 0).sum(), median=median)]
 
 
 def _genes(assay: Assay, data: _Sequenced, columns: np.ndarray) -> pd.DataFrame:

@@ -1,11 +1,10 @@
 """Scores and clusters of patients from embeddings that were fitted without them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import linear_sum_assignment
 
 from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
@@ -13,7 +12,9 @@ from raypipe.data.cohort import Outcomes
 from raypipe.embedding.interface import Embedded, Embedding, Guidance, target_of
 from raypipe.embedding.stage import embedding
 from raypipe.evaluation import Subject
-from raypipe.execution.work import InlineEngine, Result, Work
+from raypipe.execution.work import InlineEngine, Work
+from raypipe.notes import note
+from raypipe.stats.matching import match_labels
 from raypipe.stats.scaling import standardise, stratified_folds
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
@@ -52,10 +53,17 @@ class FoldScores:
         )
 
 
+class _Assigned(NamedTuple):
+    """Everyone's standardised scores and cluster, from 0."""
+
+    scores: np.ndarray
+    clusters: np.ndarray
+
+
 def out_of_fold(subject: Subject, settings: Settings, work: Work) -> Subject:
     """Return `subject` with scores and clusters that may be tested against its outcomes.
 
-    Unless it was supervised, that is `subject` itself. Otherwise patients are dealt into blocks,
+    Unless it was supervised, that is `subject` itself. Otherwise patients are split into blocks,
     and each block is scored and assigned by a fit to the blocks before it. The first blocks only
     train, and lose their outcomes here. Ordinary folds would each depend on the outcomes of all the
     others, which makes a pooled test reject too often.
@@ -72,15 +80,15 @@ def out_of_fold(subject: Subject, settings: Settings, work: Work) -> Subject:
     fits = work.map("supervised refits", _assign, (subject, settings), rows)
 
     k = len(np.unique(subject.clusters))
-    scores, clusters = fits[0]["scores"], fits[0]["clusters"]
+    scores, clusters = fits[0]
     pooled_scores, pooled = np.empty(scores.shape), np.empty(len(blocks), int)
     for step, fit in zip(steps, fits, strict=True):
-        scores = np.where((fit["scores"] * scores).sum(axis=0) < 0, -fit["scores"], fit["scores"])
-        clusters = _matched(fit["clusters"], clusters, k)
+        scores = np.where((fit.scores * scores).sum(axis=0) < 0, -fit.scores, fit.scores)
+        clusters = match_labels(fit.clusters, clusters, k)
         unseen = blocks == step if step > _ONLY_TRAINING else blocks <= step
         pooled_scores[unseen], pooled[unseen] = scores[unseen], clusters[unseen]
     numbers, reported = np.unique(subject.clusters, return_inverse=True)
-    pooled = numbers[_matched(pooled, reported, k)]
+    pooled = numbers[match_labels(pooled, reported, k)]
     pooled_scores *= np.where(
         (pooled_scores * standardise(subject.scores.to_numpy())).sum(0) < 0, -1, 1
     )
@@ -97,13 +105,8 @@ def disclosure(subject: Subject, settings: Settings) -> Findings:
     """Say what supervised the embedding, and what follows for the results."""
     if settings.supervise is None:
         return Findings(summary={"supervised": None})
-    warning = (
-        f"The embedding was trained to predict {settings.supervise}, so these patients' scores and "
-        "clusters follow it even where it is noise: do not test them against it. Every figure here "
-        "about a label or an endpoint comes from refits without the patients in question, and "
-        f"those about the clusters use {1 - _ONLY_TRAINING / _BLOCKS:.0%} of the "
-        f"{len(subject.clusters)} patients."
-    )
+    share, n = 1 - _ONLY_TRAINING / _BLOCKS, len(subject.clusters)
+    warning = note("embedding_supervised", variable=settings.supervise, share=share, n=n)
     return Findings(summary={"supervised": settings.supervise}, warnings=[warning])
 
 
@@ -126,27 +129,21 @@ def _refit(subject: Subject, settings: Settings, rows: np.ndarray, device: str) 
     return method.transform(fit.model, subject.cohort.values)
 
 
-def _assign(shared: tuple[Subject, Settings], rows: np.ndarray, device: str) -> Result:
-    """Embed and cluster `rows` alone. Return everyone's standardised scores and cluster, from 0."""
+def _assign(shared: tuple[Subject, Settings], rows: np.ndarray, device: str) -> _Assigned:
+    """Embed and cluster `rows` alone. Then assign everyone."""
     subject, settings = shared
     names, scores, profiles = _refit(subject, settings, rows, device)
     cohort = subject.cohort.subset(rows)
     fitted = Embedding.of(cohort.samples, Embedded(names, scores[rows], profiles[rows]))
     k = min(len(np.unique(subject.clusters)), len(rows) // 2)
-    briefly: dict[str, Any] = {"k": k, "permutations": 0, "protocol": "quick"}
+    briefly = {"k": k, "permutations": 0, "protocol": "quick"}
     inputs = cluster.Inputs(fitted, cohort)
     found = cluster.run(inputs, settings.model_copy(update=briefly), Work(InlineEngine(device)))
     standard = pd.DataFrame(standardise(scores, rows), columns=fitted.scores.columns[1:])
-    return {
-        "scores": standard.reindex(columns=subject.scores.columns, fill_value=0).to_numpy(float),
-        "clusters": found.assigner.similarities(profiles).argmax(axis=1),
-    }
-
-
-def _matched(labels: np.ndarray, others: np.ndarray, k: int) -> np.ndarray:
-    """Return `labels`, from 0 to k − 1, renumbered to agree best with `others`."""
-    shared = np.bincount(labels * k + others, minlength=k * k).reshape(k, k)
-    return linear_sum_assignment(shared, maximize=True)[1][labels]
+    return _Assigned(
+        standard.reindex(columns=subject.scores.columns, fill_value=0).to_numpy(float),
+        found.assigner.similarities(profiles).argmax(axis=1),
+    )
 
 
 def _masked(outcomes: Outcomes, kept: np.ndarray) -> Outcomes:

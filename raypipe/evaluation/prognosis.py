@@ -1,7 +1,7 @@
 """What the scores add to the covariates in predicting the survival of held-out patients."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from raypipe.config import Settings
 from raypipe.evaluation import Subject
 from raypipe.evaluation.hazards import MIN_EVENTS, Patients, complete_cases, hazards
 from raypipe.evaluation.out_of_fold import FoldScores
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
+from raypipe.notes import note
 from raypipe.stats.cox import fit_cox, score_test
 from raypipe.stats.scaling import standardise, stratified_folds
 from raypipe.stats.seeds import generator
@@ -21,6 +22,7 @@ PENALTIES = np.array([10_000.0, 1000.0, 100.0, 10.0, 1.0])
 COVARIATE_PENALTY = 1.0
 SELECTION_LEVEL = 0.05
 MAX_SELECTED = 30
+RESAMPLES = 1000
 
 
 def held_out_risks(
@@ -77,13 +79,14 @@ def _fold_risks(
     return (coefficients[:, None] * terms[held_out]).sum(axis=2)
 
 
-RESAMPLES = 1000
-
-
 class _SurvivalData(NamedTuple):
     scores: FoldScores
     patients: Patients
     folds: np.ndarray
+
+
+class _Risks(NamedTuple):
+    risks: np.ndarray
 
 
 def prognosis(
@@ -95,16 +98,13 @@ def prognosis(
     """
     patients = complete_cases(subject, endpoint)
     events = int(patients.follow_up.event.sum())
-    summary: dict[str, Any] = {
+    summary: dict[str, object] = {
         "c_index": None,
         "n_cox": len(patients.positions),
         "events_cox": events,
     }
     if events < MIN_EVENTS:
-        warning = (
-            f"Endpoint {endpoint} has {events} usable event(s) and Cox models need {MIN_EVENTS}, "
-            "so it has no c-index."
-        )
+        warning = note("too_few_events", endpoint=endpoint, n=events, needed=MIN_EVENTS)
         return Findings(summary=summary, warnings=[warning])
     summary |= concordance(subject, endpoint, patients, settings, work)
     found = Findings(summary=summary, warnings=patients.warnings)
@@ -119,34 +119,34 @@ def prognosis(
 
 def concordance(
     subject: Subject, endpoint: str, patients: Patients, settings: Settings, work: Work
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Return the c-index of the scores with the covariates, of the latter alone, and the gain."""
     rng = generator(settings.seed, "c-index", endpoint)
     repeats = settings.evaluation.repeats or settings.preset.c_index_repeats
     events = patients.follow_up.event
     folds = np.vstack([stratified_folds(events, FOLDS, rng) for _ in range(repeats)])
-    problem = _SurvivalData(FoldScores.of(subject, settings, patients.positions), patients, folds)
-    refit = not problem.scores.transductive
-    results = work.map(f"c-index of {endpoint}", _risks, problem, range(len(folds)), stacked=refit)
-    indices = _indices([result["risks"] for result in results], folds, patients.follow_up, rng)
-    return {**indices, "transductive": problem.scores.transductive}
+    data = _SurvivalData(FoldScores.of(subject, settings, patients.positions), patients, folds)
+    refit = not data.scores.transductive
+    results = work.map(f"c-index of {endpoint}", _risks, data, range(len(folds)), stacked=refit)
+    indices = _indices([result.risks for result in results], folds, patients.follow_up, rng)
+    return {**indices, "transductive": data.scores.transductive}
 
 
-def _risks(problem: _SurvivalData, fold: int, device: str) -> Result:
-    held_out, patients = problem.folds[fold], problem.patients
+def _risks(data: _SurvivalData, fold: int, device: str) -> _Risks:
+    held_out, patients = data.folds[fold], data.patients
     risks = held_out_risks(
-        problem.scores.without(held_out, device),
+        data.scores.without(held_out, device),
         patients.covariates.to_numpy(float),
         patients.follow_up,
         held_out,
-        generator(problem.scores.settings.seed, "c-index", "inner", fold),
+        generator(data.scores.settings.seed, "c-index", "inner", fold),
     )
-    return {"risks": risks}
+    return _Risks(risks)
 
 
 def _indices(
     risks: Sequence[np.ndarray], folds: np.ndarray, follow_up: FollowUp, rng: np.random.Generator
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Compare pairs within folds only, in the cohort and in resamples of its patients."""
     n = len(follow_up)
     weights = np.vstack([np.ones(n), rng.multinomial(n, np.full(n, 1 / n), RESAMPLES)])

@@ -1,7 +1,8 @@
 """The evaluate stage: set scores and clusters against labels, survival and clinical variables."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from raypipe.embedding import stage as embed
 from raypipe.embedding.interface import Embedding
 from raypipe.embedding.stage import METHODS, embedding, members
 from raypipe.errors import FitError, InputError
-from raypipe.evaluation import Subject
+from raypipe.evaluation import Subject, entries
 from raypipe.evaluation.clinical import clinical, confounders, selection
 from raypipe.evaluation.features import features, prognostic_enrichment
 from raypipe.evaluation.hazards import MIN_EVENTS, complete_cases
@@ -33,6 +34,7 @@ from raypipe.evaluation.survival import (
 )
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
+from raypipe.notes import note
 from raypipe.storage.records import Findings
 
 TABLES = (
@@ -47,7 +49,6 @@ TABLES = (
     | {"each_assay", "each_assay_survival", "each_assay_labels", "each_assay_clusters"}
 )
 JOINT = "joint"
-_UNKNOWN = (None, None)
 
 
 def each_assay(subject: Subject, joint: Findings, settings: Settings, work: Work) -> Findings:
@@ -55,24 +56,26 @@ def each_assay(subject: Subject, joint: Findings, settings: Settings, work: Work
     names = list(subject.cohort.assays)
     if len(names) < 2:
         return Findings()
-    whole = {"method": "+".join(settings.methods), "n": len(subject.clusters), "ari": 1.0}
-    parts = [_tables(whole | joint.summary).with_column("assay", JOINT)]
+    parts = [_tables(joint, settings, len(subject.clusters), 1.0).with_column("assay", JOINT)]
     for name in names:
         try:
             found = _analyse(subject, name, settings, work.under(f"{name} alone"))
         except (FitError, InputError) as error:
-            found = Findings(warnings=[f"The assay {name} could not be analysed alone. {error}"])
+            found = Findings(
+                warnings=[note("assay_not_analysed_alone", assay=name, cause=str(error))]
+            )
         parts.append(found.with_column("assay", name))
     return Findings.merge(parts)
 
 
-def _tables(found: dict[str, Any]) -> Findings:
-    tables = {"each_assay": pd.DataFrame([{key: found[key] for key in ("method", "n", "ari")}])}
+def _tables(found: Findings, settings: Settings, n: int, ari: float) -> Findings:
+    row = {"method": "+".join(settings.methods), "n": n, "ari": ari}
+    tables = {"each_assay": pd.DataFrame([row])}
     survival = [
-        (name, one["n"], one["p_value"], one.get("c_index"), *one.get("c_index_interval", _UNKNOWN))
-        for name, one in found["endpoints"].items()
+        (name, one["n"], one["p_value"], one.get("c_index"), *_interval(one))
+        for name, one in entries(found, "endpoints").items()
     ]
-    labels = [(name, one["ari"], one["ami"]) for name, one in found["labels"].items()]
+    labels = [(name, one["ari"], one["ami"]) for name, one in entries(found, "labels").items()]
     for title, rows, keys, figures in (
         ("survival", survival, ["endpoint", "n"], ["p_value", "c_index", "lower", "upper"]),
         ("labels", labels, ["label"], ["ari", "ami"]),
@@ -81,6 +84,10 @@ def _tables(found: dict[str, Any]) -> Findings:
             table = pd.DataFrame(rows, columns=keys + figures)
             tables[f"each_assay_{title}"] = table.astype(dict.fromkeys(figures, float))
     return Findings(tables)
+
+
+def _interval(endpoint: Mapping[str, object]) -> list[float | None]:
+    return cast(list[float | None], endpoint.get("c_index_interval", [None, None]))
 
 
 def _analyse(whole: Subject, name: str, settings: Settings, work: Work) -> Findings:
@@ -98,19 +105,15 @@ def _analyse(whole: Subject, name: str, settings: Settings, work: Work) -> Findi
     subject = Subject(cohort, outcomes, scores, labels, {len(set(labels)): labels}, fitted)
     endpoints = {}
     for endpoint in outcomes.endpoints:
-        endpoints[endpoint] = survival_by_cluster(subject, endpoint, settings).summary
+        endpoints[endpoint] = dict(survival_by_cluster(subject, endpoint, settings).summary)
         patients = complete_cases(subject, endpoint)
         if patients.follow_up.event.sum() >= MIN_EVENTS:
             endpoints[endpoint] |= concordance(subject, endpoint, patients, settings, work)
-    summary = {
-        "method": "+".join(settings.methods),
-        "n": len(rows),
-        "ari": adjusted_rand_score(whole.clusters[rows], labels),
-        "endpoints": endpoints,
-        "labels": {label: agreement(subject, label).summary for label in outcomes.labels},
-    }
+    known = {label: agreement(subject, label).summary for label in outcomes.labels}
+    found = Findings(summary={"endpoints": endpoints, "labels": known})
+    tables = _tables(found, settings, len(rows), adjusted_rand_score(whole.clusters[rows], labels))
     clusters = pd.DataFrame({"sample": cohort.samples, "cluster": labels})
-    return Findings(_tables(summary).tables | {"each_assay_clusters": clusters})
+    return Findings(tables.tables | {"each_assay_clusters": clusters})
 
 
 def _only(cohort: Cohort, name: str, rows: np.ndarray) -> Cohort:
@@ -130,7 +133,7 @@ def _alone(settings: Settings, cohort: Cohort, k: int) -> Settings:
     limits, smoothing = settings.maui.max_features, settings.maui.smoothing
     maui = {
         "search": "likelihood",
-        "smoothing": smoothing if assay.kind == "mutations" and smoothing != "c_index" else 0.0,
+        "smoothing": smoothing if assay.traits.binary and smoothing != "c_index" else 0.0,
         "max_features": limits.get(name) if isinstance(limits, dict) else limits,
     }
     changes = {"method": methods or "maui", "k": k, "permutations": 0, "supervise": None}
@@ -190,10 +193,17 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
     ]
     for name, assay in subject.cohort.assays.items():
         parts.append(features(subject, name))
-        if assay.kind == "mutations":
+        if assay.traits.binary:
             parts.append(mutations(subject, name, seed, structured=structured))
     findings = Findings.merge(parts)
-    parts = [findings, holm_adjusted(findings), prognostic_enrichment(subject.cohort, findings)]
+    relevant = {
+        name: cast(list[str], one.get("relevant_scores", []))
+        for name, one in entries(findings, "endpoints").items()
+    }
+    enriched = prognostic_enrichment(
+        subject.cohort, findings.tables.get("score_features"), relevant
+    )
+    parts = [findings, holm_adjusted(findings), enriched]
     if settings.evaluation.each_assay:
         parts.append(each_assay(subject, findings, settings, work))
     return Findings.merge(parts)
@@ -206,10 +216,7 @@ def _guidance(settings: Settings, candidates: int) -> Findings:
     flattered = "agreement with labels and the hazard ratios"
     if not settings.evaluation.refit:
         flattered = f"the c-index, the AUC, {flattered}"
-    warning = (
-        f"Outcomes chose this embedding among {candidates} candidates, so {flattered} are "
-        f"optimistic. The log-rank p-values are multiplied by {candidates} to allow for the choice."
-    )
+    warning = note("embedding_chosen_by_outcomes", n=candidates, term=flattered)
     return Findings(summary=summary, warnings=[warning])
 
 

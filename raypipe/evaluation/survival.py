@@ -10,7 +10,7 @@ from raypipe.config import Settings
 from raypipe.data.cohort import Outcomes
 from raypipe.data.outcomes import as_categories, category_keys
 from raypipe.errors import InputError
-from raypipe.evaluation import MIN_GROUP, Subject, q_values
+from raypipe.evaluation import MIN_GROUP, Subject, entries, q_values
 from raypipe.evaluation.hazards import (
     MIN_EVENTS,
     Patients,
@@ -20,23 +20,20 @@ from raypipe.evaluation.hazards import (
     followed,
 )
 from raypipe.io.tables import find_column
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 from raypipe.stats.cox import likelihood_ratio
+from raypipe.stats.kaplan_meier import kaplan_meier, still_followed
 from raypipe.stats.seeds import generator
-from raypipe.stats.survival import (
-    Z_95,
-    FollowUp,
-    LogRank,
-    kaplan_meier,
-    logrank_test,
-    still_followed,
-)
+from raypipe.stats.survival import Z_95, FollowUp, LogRank, logrank_test
 from raypipe.storage.records import Findings
 
 _MAX_TICKS = 7
 _DECIMAL = np.outer(10.0 ** np.arange(-3, 10), [1, 2, 5]).ravel()
 _YEARS = np.array([1, 2, 3, 5, 10])
 _STEPS = {"months": np.r_[1, 3, 6, 12 * _YEARS], "days": np.r_[7, 30, 90, 180, 365 * _YEARS]}
+_CENSORING_PERMUTATIONS = 999
+MIN_ARM, MAX_ARMS = 5, 6
+_CONTROLS = ("0", "no", "n", "false", "none", "control", "placebo", "untreated", "observation")
 
 
 def curves(groups: np.ndarray, follow_up: FollowUp, unit: str | None) -> Findings:
@@ -81,9 +78,6 @@ def _ticks(end: float, unit: str | None) -> np.ndarray:
     return step * np.arange(end // step + 1)
 
 
-_CENSORING_PERMUTATIONS = 999
-
-
 def logrank_permutations(settings: Settings) -> int:
     """Return the number of permutations for a log-rank test."""
     return settings.evaluation.permutations or settings.preset.survival_permutations
@@ -119,10 +113,9 @@ def compare_survival(
         endpoint,
         permutations=cox_permutations(settings),
         rng=generator(settings.seed, "likelihood ratio", endpoint),
+        candidates=candidates,
     )
-    summary = overall.summary | unknown.summary | drawn.summary | cox.summary
-    if summary["cox_p_value"] is not None:
-        summary["cox_p_value"] = np.minimum(1.0, candidates * summary["cox_p_value"])
+    summary = {**overall.summary, **unknown.summary, **drawn.summary, **cox.summary}
     return Findings(tables | cox.tables, summary, overall.warnings + cox.warnings)
 
 
@@ -160,8 +153,8 @@ def survival_by_cluster(
     names, sizes = np.unique(groups, return_counts=True)
     summary = {"n": len(patients), "events": events, "p_value": None}
     if events == 0 or len(names) < 2:
-        reason = "has no events" if events == 0 else "is known in only one cluster"
-        warning = f"Endpoint {endpoint} {reason}, so survival was not compared between clusters."
+        code = "endpoint_without_events" if events == 0 else "endpoint_in_one_cluster"
+        warning = note(code, endpoint=endpoint)
         return Findings(summary=summary, warnings=[warning])
 
     def test(outcome: FollowUp, permutations: int) -> LogRank:
@@ -173,10 +166,7 @@ def survival_by_cluster(
     warnings = []
     censoring = FollowUp(follow_up.time, ~follow_up.event, follow_up.entry)
     if censoring.event.any() and test(censoring, _CENSORING_PERMUTATIONS).p_value <= 0.01:
-        warnings.append(
-            f"The clusters differ in how long {endpoint} was followed up, which can distort the "
-            "log-rank test. Check whether they follow the centre or the year of diagnosis."
-        )
+        warnings.append(note("follow_up_differs", endpoint=endpoint))
     table = pd.DataFrame(
         {
             "cluster": names,
@@ -199,12 +189,12 @@ def holm_adjusted(findings: Findings) -> Findings:
 
     The Cox tests of all endpoints are one family, and get q-values.
     """
-    endpoints = findings.summary.get("endpoints", {})
+    endpoints = entries(findings, "endpoints")
     p_values = pd.Series({name: e["p_value"] for name, e in endpoints.items()}, dtype=float)
     secondary = p_values.iloc[1:].dropna().sort_values()
     adjusted = (secondary * np.arange(len(secondary), 0, -1)).cummax().clip(upper=1)
     cox = q_values(np.array([e.get("cox_p_value") for e in endpoints.values()], float))
-    entries = {
+    found = {
         name: {
             "primary": position == 0,
             "p_value_adjusted": adjusted.get(name, p_values[name]),
@@ -212,11 +202,7 @@ def holm_adjusted(findings: Findings) -> Findings:
         }
         for position, name in enumerate(endpoints)
     }
-    return Findings(summary={"endpoints": entries})
-
-
-MIN_ARM, MAX_ARMS = 5, 6
-_CONTROLS = ("0", "no", "n", "false", "none", "control", "placebo", "untreated", "observation")
+    return Findings(summary={"endpoints": found})
 
 
 def arms(outcomes: Outcomes, wanted: str) -> pd.Series:
@@ -264,10 +250,8 @@ def treatment_effects(
     patients, (groups, arm) = patients.among(usable), cells[usable].to_numpy().T[..., None]
     follow_up = patients.follow_up
     if not treated["arm"].duplicated().any() or follow_up.event.sum() < MIN_EVENTS:
-        warning = (
-            f"The interaction of {given.name} with the clusters on {endpoint} is not tested: it "
-            f"needs {MIN_EVENTS} events, and two clusters with {MIN_ARM} patients in each arm."
-        )
+        needs = {"events": MIN_EVENTS, "n": MIN_ARM}
+        warning = note("interaction_not_tested", variable=given.name, endpoint=endpoint, **needs)
         return Findings(summary={"interaction_p_value": None}, warnings=[warning])
 
     inside = groups == treated["cluster"].to_numpy()

@@ -8,15 +8,19 @@ import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
+from raypipe.notes import note
 from raypipe.stats.ranks import contrasts
-from raypipe.stats.scaling import Scaler, fit_scaler, row_blocks
+from raypipe.stats.scaling import Scaler, fit_scaler, moments, row_blocks
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
+MIN_FEATURES = 3
 DRAWS, _GROWTH = 200, 1.5
 
+GeneSets = Mapping[str, Sequence[str]]
 
-def ladder(sizes: np.ndarray) -> np.ndarray:
+
+def _size_steps(sizes: np.ndarray) -> np.ndarray:
     """Return a few sizes that span `sizes`, close enough to interpolate between."""
     steps = np.log(sizes.max() / sizes.min()) / np.log(_GROWTH)
     return np.unique(np.geomspace(sizes.min(), sizes.max(), int(steps) + 2).round().astype(int))
@@ -50,13 +54,6 @@ def random_scores(
     return np.vstack(means).swapaxes(0, 1)
 
 
-MIN_FEATURES = 3
-LEVELS = ("expression", "protein")
-"""The kinds of assay in which more means more active, the preferred one first."""
-
-GeneSets = Mapping[str, Sequence[str]]
-
-
 class SetScores(NamedTuple):
     """Gene sets in one assay. `values` is ``(n_samples, len(names))``, NaN where unmeasured."""
 
@@ -85,7 +82,7 @@ def set_scores(assay: Assay, sets: GeneSets, min_features: int) -> SetScores | N
 
 def differences(clusters: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return each cluster's mean less the rest's, in standard deviations of the whole column."""
-    spread = pd.DataFrame(values).std(ddof=0).to_numpy()
+    spread = np.sqrt(moments(values).variance)
     return contrasts(clusters, values).effect / np.where(spread > 0, spread, np.inf)
 
 
@@ -98,7 +95,7 @@ def random_range(assay: Assay, clusters: np.ndarray, sizes: np.ndarray, seed: in
     -------
     Shape ``(2, n_clusters, len(sizes))``.
     """
-    steps, rng = ladder(sizes), generator(seed, "explain", "random sets")
+    steps, rng = _size_steps(sizes), generator(seed, "explain", "random sets")
     drawn = random_scores(assay.values, _scaler(assay, own_genes(assay)), steps, rng)
     found = np.stack([differences(clusters, scores) for scores in drawn], axis=-1)
     limits = np.quantile(found, [0.025, 0.975], axis=1)
@@ -128,17 +125,14 @@ def signatures(cohort: Cohort, clusters: np.ndarray, sets: GeneSets, seed: int) 
             parts.append(Findings({"signature_scores": table, "signature_activity": by_cluster}))
             break
     if absent := [name for name in sets if name not in scored]:
-        warning = (
-            f"{len(absent)} signature(s) have no score, starting with {absent[0]}, because none of "
-            "their genes is measured and varies."
-        )
+        warning = note("signatures_without_score", n=len(absent), pathway=absent[0])
         parts.append(Findings(warnings=[warning]))
     return Findings.merge(parts)
 
 
-def preference(assay: Assay) -> int:
-    """Return the assay's place in `LEVELS`, or the place after them."""
-    return LEVELS.index(assay.kind) if assay.kind in LEVELS else len(LEVELS)
+def preference(assay: Assay) -> float:
+    """Rank the assays in which more of a gene means more activity, from 0, before all others."""
+    return np.inf if assay.traits.activity_rank is None else assay.traits.activity_rank
 
 
 def _scaler(assay: Assay, links: pd.DataFrame) -> Scaler:

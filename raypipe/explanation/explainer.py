@@ -1,7 +1,7 @@
 """A finished embedding and clustering, ready to attribute any patient's scores and margin."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,11 +9,13 @@ import pandas as pd
 from raypipe.clustering.partition import Clustering, split_margins
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort, Signatures, feature_labels
-from raypipe.embedding.deep_shap import ScoreShares, Shares
 from raypipe.embedding.interface import Embedding, Reader
 from raypipe.embedding.stage import members
 from raypipe.stats.scaling import mean_and_sd
 from raypipe.stats.seeds import generator
+
+if TYPE_CHECKING:
+    from raypipe.embedding.deep_shap import ScoreShares, Shares
 
 _DRAWS, _BATCH = 32, 128
 
@@ -118,8 +120,10 @@ class Explainer:
         """Return the same in standard deviations from the cohort's mean."""
         return (self.values(rows) - self._mean) / self._sd
 
-    def of_margin(self, rows: np.ndarray, background: np.ndarray, device: str = "cpu") -> Shares:
+    def of_margin(self, rows: np.ndarray, background: np.ndarray, device: str = "cpu") -> "Shares":
         """Attribute some patients' margins to `features`."""
+        from raypipe.embedding.deep_shap import Shares  # It loads torch.
+
         weights = self.margins.weights[rows]
         values = np.zeros((len(self.features), len(rows)), np.float32)
         base = self.margins.base[rows] - weights @ self.assigner.centre
@@ -131,7 +135,7 @@ class Explainer:
             base += shares.base
         return Shares(values, base)
 
-    def of_scores(self, part: Part, rows: np.ndarray, device: str = "cpu") -> ScoreShares:
+    def of_scores(self, part: Part, rows: np.ndarray, device: str = "cpu") -> "ScoreShares":
         """Attribute some patients' scores of one method, numbered as `scores` and `features`."""
         own, others = self.inputs(part, rows), self.inputs(part, self.background)
         shares = part.reader.network.of_scores(own, others, device)

@@ -6,12 +6,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from raypipe.clustering.partition import directions, leading
 from raypipe.config import Settings
 from raypipe.data.cohort import full_names, own_genes
+from raypipe.data.samples import SampleIndex
 from raypipe.errors import InputError
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
 from raypipe.explanation.explainer import Explainer, Inputs, batches
+from raypipe.io.audit import Audit
+from raypipe.stats.ranks import leading
+from raypipe.stats.scaling import directions
 from raypipe.storage.output import Version
 from raypipe.storage.records import field_types
 
@@ -21,17 +24,27 @@ PER_ASSAY = 3
 
 SAME_GROUP = 0.7
 """The correlation from which two features count as one piece of evidence."""
+UNITS = ("score", "feature", "gene", "assay")
+
+
+class _Reasons(NamedTuple):
+    """Of some patients: their `top` features, and each cluster's `totals` for every feature."""
+
+    base: np.ndarray
+    top: np.ndarray
+    shares: np.ndarray
+    z: np.ndarray
+    by_assay: np.ndarray
+    totals: np.ndarray
 
 
 def margin_tables(explainer: Explainer, work: Work) -> dict[str, pd.DataFrame]:
     """Attribute every patient's margin to the scores, the features and the assays."""
     samples, clusters = np.array(explainer.cohort.samples, object), explainer.clusters
     results = work.map("explaining patients", _task, explainer, batches(np.arange(len(samples))))
-    base, top, shares, z, by_assay = (
-        np.concatenate([result[name] for result in results])
-        for name in ("base", "top", "shares", "z", "by_assay")
-    )
-    totals = np.sum([result["totals"] for result in results], axis=0)
+    *by_patient, by_cluster = zip(*results, strict=True)
+    base, top, shares, z, by_assay = map(np.concatenate, by_patient)
+    totals = np.sum(by_cluster, axis=0)
     contributions, assays = explainer.margins.contributions, list(explainer.columns)
     margins = {"cluster": clusters, "rival": explainer.margins.rivals}
     margins |= {"margin": contributions.sum(axis=1) + explainer.margins.base, "base": base}
@@ -61,7 +74,7 @@ def ranked(
     return table.assign(**{name: column.ravel().astype(float) for name, column in values.items()})
 
 
-def _task(explainer: Explainer, rows: np.ndarray, device: str) -> Result:
+def _task(explainer: Explainer, rows: np.ndarray, device: str) -> _Reasons:
     shares = explainer.of_margin(rows, explainer.background, device)
     values = np.ascontiguousarray(shares.values.T)
     starts = np.cumsum([0, *map(len, explainer.columns.values())])[:-1]
@@ -70,14 +83,14 @@ def _task(explainer: Explainer, rows: np.ndarray, device: str) -> Result:
     best = np.hstack([start + leading(block, limit) for start, block in blocks])
     order = leading(np.take_along_axis(values, best, axis=1), PER_PATIENT)
     top = np.take_along_axis(best, order, axis=1)
-    return {
-        "base": shares.base,
-        "top": top,
-        "shares": np.take_along_axis(values, top, axis=1),
-        "z": np.take_along_axis(explainer.z(rows), top, axis=1),
-        "by_assay": np.add.reduceat(values, starts, axis=1, dtype=float),
-        "totals": explainer.membership(rows) @ values,
-    }
+    return _Reasons(
+        base=shares.base,
+        top=top,
+        shares=np.take_along_axis(values, top, axis=1),
+        z=np.take_along_axis(explainer.z(rows), top, axis=1),
+        by_assay=np.add.reduceat(values, starts, axis=1, dtype=float),
+        totals=explainer.membership(rows) @ values,
+    )
 
 
 def _long(by_assay: pd.DataFrame) -> pd.DataFrame:
@@ -117,9 +130,6 @@ def _leaders(z: np.ndarray) -> np.ndarray:
         earlier = leaders[:i][leaders[:i] == np.arange(i)]
         leaders[i] = next(iter(earlier[alike[earlier]]), i)
     return leaders
-
-
-UNITS = ("score", "feature", "gene", "assay")
 
 
 class _Attributions(NamedTuple):
@@ -162,27 +172,37 @@ def why(version: Version, sample: str, *, by: str = "score") -> pd.DataFrame:
     """Return each score's, feature's, gene's or assay's part of a margin, the largest first."""
     explainer = _explainer(version)
     samples = explainer.cohort.samples
-    if sample not in samples:
+    if sample in samples:
+        position = samples.index(sample)
+    else:
+        typed = str(sample).strip()
+        spellings = version.artifact("audit").load(Audit).spellings
+        (position,) = SampleIndex(pd.Index(samples)).locate([spellings.get(typed, typed)])
+    if position < 0:
         raise InputError(
-            f"This run has no sample {sample!r}. Spell it as the table `clusters` does, such as "
-            f"{samples[0]!r}."
+            f"This run has no sample {sample!r}. Spell it as the input or the table `clusters` "
+            f"does, such as {samples[0]!r}."
         )
-    found = _attribute(explainer, np.array([samples.index(sample)]), None, by)
+    found = _attribute(explainer, np.array([position]), None, by)
     table = found.items.assign(contribution=found.values[0].astype(float))
     if found.data is not None:
         table["value"] = found.data[0]
     return table.sort_values("contribution", ascending=False, kind="stable", ignore_index=True)
 
 
-def _explainer(version: Version) -> Explainer:
+def stored_inputs(version: Version) -> Inputs:
+    """Return the artifacts that a run's explanations are computed from."""
     if version.record["command"] not in ("run", "refresh"):
         raise InputError(
             f"This is a result of `raypipe {version.record['command']}`, and only subtypes that "
             "were found from a study's assays can be explained. Load the output of `raypipe run`."
         )
     kinds = field_types(Inputs)
-    inputs = Inputs(*(version.artifact(name).load(kinds[name]) for name in Inputs._fields[:3]))
-    return Explainer(inputs, Settings(**version.record["settings"]))
+    return Inputs(*(version.artifact(name).load(kinds[name]) for name in Inputs._fields[:3]))
+
+
+def _explainer(version: Version) -> Explainer:
+    return Explainer(stored_inputs(version), Settings(**version.record["settings"]))
 
 
 def _attribute(explainer: Explainer, rows: np.ndarray, score: str | None, by: str) -> _Attributions:

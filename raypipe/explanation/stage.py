@@ -1,17 +1,14 @@
 """Say what makes each score, each subtype and each patient's place in it."""
 
-from typing import cast
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
-from raypipe.clustering.partition import directions, leading
 from raypipe.config import Settings
-from raypipe.embedding.pathme.attributions import PathwayNetworks
 from raypipe.execution.steps import Stage
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
 from raypipe.explanation.activity import (
-    LEVELS,
     differences,
     gene_set_activity,
     preference,
@@ -19,10 +16,37 @@ from raypipe.explanation.activity import (
 )
 from raypipe.explanation.explainer import Explainer, Inputs, Part, batches
 from raypipe.explanation.patients import margin_tables, ranked
+from raypipe.stats.ranks import leading
+from raypipe.stats.scaling import directions
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
 PER_SCORE = 10
+JOINT = "all"
+PER_SUBTYPE = 10
+_FLAT = 1e-6
+"""The spread under which a term is rounding error: the penalty has switched its assay off."""
+
+
+@runtime_checkable
+class _SumOverAssays(Protocol):
+    """A network whose every score is a sum of one term for each assay, as a pathway's is."""
+
+    def profile_terms(self, samples: np.ndarray, device: str) -> np.ndarray: ...
+
+
+class _MeanShap(NamedTuple):
+    """Some patients' mean SHAP values for each pair of a score and a feature."""
+
+    scores: np.ndarray
+    features: np.ndarray
+    signed: np.ndarray
+    absolute: np.ndarray
+    agreement: np.ndarray
+
+
+class _TermSums(NamedTuple):
+    sums: np.ndarray
 
 
 def score_findings(explainer: Explainer, listed: pd.DataFrame, work: Work) -> Findings:
@@ -37,24 +61,24 @@ def score_findings(explainer: Explainer, listed: pd.DataFrame, work: Work) -> Fi
     groups = [np.sort(order[explainer.clusters[order] == number][:limit]) for number in numbers]
     results = work.map("explaining scores", _explain_scores, explainer, groups)
 
-    pairs = pd.DataFrame({"score": results[0]["scores"], "feature": results[0]["features"]})
-    overall = pairs.assign(mean_abs_shap=sizes / sizes.sum() @ [r["absolute"] for r in results])
+    pairs = pd.DataFrame({"score": results[0].scores, "feature": results[0].features})
+    overall = pairs.assign(mean_abs_shap=sizes / sizes.sum() @ [r.absolute for r in results])
     within = []
     for number, result in zip(numbers, results, strict=True):
         wanted = explainer.scores["score"].isin(listed["score"][listed["cluster"] == number])
-        table = pairs.assign(mean_abs_shap=result["absolute"], mean_shap=result["signed"])
+        table = pairs.assign(mean_abs_shap=result.absolute, mean_shap=result.signed)
         table = _top_features(explainer, table[wanted.to_numpy()[pairs["score"]]])
         within.append(Findings({"subtype_shap": table}).with_column("cluster", number))
     tables = {
         "score_shap": _top_features(explainer, overall),
         "score_shap_assays": _shap_by_assay(explainer, overall),
     }
-    agreement = float(np.median(np.concatenate([result["agreement"] for result in results])))
+    agreement = float(np.median(np.concatenate([result.agreement for result in results])))
     summary = _summary(len(explainer.background), sum(map(len, groups)), agreement)
     return Findings.merge([Findings(tables, {"explanation": summary}), *within])
 
 
-def _explain_scores(explainer: Explainer, rows: np.ndarray, device: str) -> Result:
+def _explain_scores(explainer: Explainer, rows: np.ndarray, device: str) -> _MeanShap:
     """Average some patients' SHAP values, and try their margins against another background."""
     parts = []
     for part in explainer.parts:
@@ -65,9 +89,8 @@ def _explain_scores(explainer: Explainer, rows: np.ndarray, device: str) -> Resu
         directions(explainer.of_margin(rows, background, device).values.T)
         for background in backgrounds
     )
-    joined = map(np.concatenate, zip(*parts, strict=True))
-    names = ("scores", "features", "signed", "absolute")
-    return dict(zip(names, joined, strict=True), agreement=(first * second).sum(axis=1))
+    scores, features, signed, absolute = map(np.concatenate, zip(*parts, strict=True))
+    return _MeanShap(scores, features, signed, absolute, (first * second).sum(axis=1))
 
 
 def _top_features(explainer: Explainer, pairs: pd.DataFrame) -> pd.DataFrame:
@@ -110,12 +133,6 @@ def _summary(background: int, summarised: int, agreement: float) -> dict[str, ob
     }
 
 
-JOINT = "all"
-PER_SUBTYPE = 10
-_FLAT = 1e-6
-"""The spread under which a term is rounding error: the penalty has switched its assay off."""
-
-
 def subtype_scores(explainer: Explainer, activity: pd.DataFrame | None, work: Work) -> pd.DataFrame:
     """Rank scores by their part of the margin, and pathways by how well each assay separates."""
     tables, clusters = [], explainer.clusters
@@ -123,7 +140,7 @@ def subtype_scores(explainer: Explainer, activity: pd.DataFrame | None, work: Wo
     for part in explainer.parts:
         separation = np.abs(differences(clusters, explainer.profiles[:, part.scores]))
         tables.append(_top(explainer, part, JOINT, means[:, part.scores], separation))
-        if isinstance(part.reader.network, PathwayNetworks) and len(part.reader.columns) > 1:
+        if isinstance(part.reader.network, _SumOverAssays) and len(part.reader.columns) > 1:
             tables += _by_assay(explainer, part, work)
     table = pd.concat(tables).sort_values("cluster", kind="stable", ignore_index=True)
     table = table.assign(activity=_signed(explainer, table, activity))
@@ -134,7 +151,7 @@ def subtype_scores(explainer: Explainer, activity: pd.DataFrame | None, work: Wo
 def _by_assay(explainer: Explainer, part: Part, work: Work) -> list[pd.DataFrame]:
     rows = batches(np.arange(len(explainer.clusters)))
     results = work.map("pathways by assay", _sums, (explainer, part), rows)
-    counts, totals, squares, shares = np.sum([result["sums"] for result in results], axis=0)
+    counts, totals, squares, shares = np.sum([result.sums for result in results], axis=0)
     n, total = counts.sum(axis=0), totals.sum(axis=0)
     with np.errstate(invalid="ignore", divide="ignore"):
         spread = np.sqrt(squares.sum(axis=0) / n - (total / n) ** 2)
@@ -147,14 +164,14 @@ def _by_assay(explainer: Explainer, part: Part, work: Work) -> list[pd.DataFrame
     ]
 
 
-def _sums(shared: tuple[Explainer, Part], rows: np.ndarray, device: str) -> Result:
+def _sums(shared: tuple[Explainer, Part], rows: np.ndarray, device: str) -> _TermSums:
     """Sum some patients' terms by cluster, pathway and assay."""
     explainer, part = shared
-    network = cast(PathwayNetworks, part.reader.network)
+    network = cast(_SumOverAssays, part.reader.network)
     terms = network.profile_terms(explainer.inputs(part, rows), device) * part.weight
     filled, weights = np.nan_to_num(terms), explainer.margins.weights[rows, part.scores]
     addends = np.stack([~np.isnan(terms), filled, filled**2, filled * weights.T[..., None]])
-    return {"sums": (explainer.membership(rows) @ addends).swapaxes(1, 2)}
+    return _TermSums((explainer.membership(rows) @ addends).swapaxes(1, 2))
 
 
 def _top(
@@ -175,7 +192,7 @@ def _signed(explainer: Explainer, table: pd.DataFrame, activity: pd.DataFrame | 
     if activity is None:
         return np.full(len(table), np.nan)
     assays = explainer.cohort.assays
-    levels = [name for name in activity["assay"].unique() if assays[name].kind in LEVELS]
+    levels = [name for name in activity["assay"].unique() if preference(assays[name]) < np.inf]
     best = min(levels, key=lambda name: preference(assays[name]), default=JOINT)
     keys = [table["cluster"], table["assay"].replace(JOINT, best), table["score"]]
     known = activity.set_index(["cluster", "assay", "gene_set"])["difference"]

@@ -13,8 +13,9 @@ from scipy.special import ndtr
 from scipy.stats import chi2
 
 from raypipe.stats.group_tests import monte_carlo, shuffles
+from raypipe.stats.kaplan_meier import kaplan_meier
 from raypipe.stats.scaling import standardise
-from raypipe.stats.survival import FollowUp, kaplan_meier
+from raypipe.stats.survival import FollowUp
 
 _MAX_STEPS = 40
 _TOLERANCE = 1e-10
@@ -23,6 +24,7 @@ _RUNAWAY = 200.0
 """Log hazards this far apart mean that the likelihood has no maximum."""
 
 _BLOCK_ELEMENTS = 1 << 18
+MANY_EVENTS = 100
 
 
 class CoxFits(NamedTuple):
@@ -168,9 +170,6 @@ def _moments(
     hazard[event] -= np.add.reduceat(tied * steps, firsts)[follow_up.event_positions]
     means = at_events(designs.swapaxes(0, 1) * weights[..., None]) / denominators[..., None]
     return value, (weights * hazard).T, means.swapaxes(0, 1)
-
-
-MANY_EVENTS = 100
 
 
 class LikelihoodRatio(NamedTuple):

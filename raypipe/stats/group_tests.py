@@ -1,8 +1,7 @@
 """Tests of whether values differ between groups, exact or by permutation where groups are small.
 
-After Besag and Clifford (1991): a large p-value needs few draws, and only a small one needs all.
-
-Each test uses its textbook distribution where that holds, else an exact or Monte Carlo one.
+Each test uses its textbook distribution where that holds, else an exact or Monte Carlo one. Draws
+stop early, after Besag and Clifford (1991): only a small p-value needs all of them.
 """
 
 from collections.abc import Callable
@@ -13,10 +12,15 @@ from scipy import fft, sparse, stats
 from scipy.special import gammaln
 from scipy.stats import false_discovery_control, hypergeom
 
+from raypipe.stats.scaling import standardise
+
 ENOUGH = 100
 """This many draws as extreme as the data give a p-value to within a tenth of itself."""
 
 _BLOCK_ELEMENTS = 1 << 20
+MIN_EXPECTED = 5
+DRAWS = 9999
+_RESOLUTION = 1e-14
 
 
 def monte_carlo(
@@ -54,10 +58,6 @@ def monte_carlo(
 def shuffles(values: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     """Return `size` permutations of `values`, one in each row."""
     return rng.permuted(np.tile(values, (size, 1)), axis=1)
-
-
-MIN_EXPECTED = 5
-DRAWS = 9999
 
 
 class Test(NamedTuple):
@@ -146,7 +146,7 @@ def between_groups(
     def means(columns: np.ndarray) -> np.ndarray:
         return np.add.reduceat(columns, starts) / sizes[:, None]
 
-    centred = values[order] / np.maximum(values.std(axis=0), 1e-300)
+    centred = standardise(values.astype(float))[order]
     centred -= np.repeat(means(centred), sizes, axis=0)
     squares = centred**2
     second, fourth = means(squares), means(squares**2)
@@ -179,10 +179,6 @@ def between_groups(
     return Between(statistic, p_value, permuted)
 
 
-_TABLE_ELEMENTS = 1 << 20
-_RESOLUTION = 1e-14
-
-
 def stratified_fisher(
     observed: np.ndarray, marked: np.ndarray, members: np.ndarray, total: np.ndarray
 ) -> np.ndarray:
@@ -210,7 +206,7 @@ def stratified_fisher(
     p_values = np.empty(len(observed))
     for length in np.unique(lengths):
         alike = np.flatnonzero(lengths == length)
-        n_blocks = -(-len(alike) * length * total.shape[1] // _TABLE_ELEMENTS)
+        n_blocks = -(-len(alike) * length * total.shape[1] // _BLOCK_ELEMENTS)
         for tests in np.array_split(alike, min(n_blocks, len(alike))):
             count = np.arange(most[tests].max() + 1)
             m, n, everyone = (part[tests, :, None] for part in (marked, members, total))

@@ -15,6 +15,9 @@ from scipy.stats import chi2
 
 from raypipe.stats.group_tests import ENOUGH, monte_carlo, shuffles
 
+Z_95 = float(ndtri(0.975))
+MAX_COMPARED = 500
+
 
 @dataclass(frozen=True)
 class FollowUp:
@@ -94,9 +97,6 @@ class FollowUp:
 
 def _running_sum(values: np.ndarray) -> np.ndarray:
     return np.cumulative_sum(values, axis=0, include_initial=True)
-
-
-Z_95 = float(ndtri(0.975))
 
 
 class Curve(NamedTuple):
@@ -211,9 +211,6 @@ def _statistics(follow_up: FollowUp, codes: np.ndarray) -> tuple[np.ndarray, ...
     return (excess * solved).sum(axis=(1, 2)), observed, expected
 
 
-MAX_COMPARED = 500
-
-
 def comparable_pairs(follow_up: FollowUp) -> np.ndarray:
     """Return whether j was at risk at i's event and outlived it, ``(n_events, n_patients)``."""
     when = follow_up.time[follow_up.event, None]
@@ -227,7 +224,7 @@ def pair_counts(
     """Count the concordant pairs, a tie in risk as half, and the comparable pairs.
 
     The index is their ratio. Adding the counts of several folds compares no patients across folds.
-    Over `MAX_COMPARED` patients are dealt into hands of at most that many and compared within
+    Over `MAX_COMPARED` patients are split into groups of at most that many and compared within
     those, which keeps time and memory linear and costs next to no precision.
 
     Parameters
@@ -242,9 +239,9 @@ def pair_counts(
     Shapes ``(n_models, n_resamples)`` and ``(n_resamples,)``; one resample without `weights`.
     """
     counts = np.ones((1, len(follow_up))) if weights is None else weights.astype(float)
-    n_hands = max(1, -(-len(follow_up) // MAX_COMPARED))
-    hands = (np.arange(first, len(follow_up), n_hands) for first in range(n_hands))
-    found = [_within(risks[:, hand], follow_up[hand], counts[:, hand]) for hand in hands]
+    n_groups = max(1, -(-len(follow_up) // MAX_COMPARED))
+    groups = (np.arange(first, len(follow_up), n_groups) for first in range(n_groups))
+    found = [_within(risks[:, group], follow_up[group], counts[:, group]) for group in groups]
     concordant, pairs = (np.sum(part, axis=0) for part in zip(*found, strict=True))
     return concordant, pairs
 

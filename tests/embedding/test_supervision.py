@@ -6,7 +6,6 @@ import pytest
 from lifelines import NelsonAalenFitter
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks.supervision import discover, reported, settings_of, simulate
 from raypipe.clustering import stage as cluster
 from raypipe.embedding import stage as embed
 from raypipe.embedding.interface import Guidance
@@ -18,6 +17,7 @@ from raypipe.evaluation.out_of_fold import FoldScores, out_of_fold
 from raypipe.execution.work import Work
 from raypipe.storage.artifacts import fingerprint
 from tests.support.planted import follow_up
+from tests.support.supervised import discover, reported, settings_of, simulate
 
 COHORT, OUTCOMES = simulate(0)
 
@@ -58,14 +58,13 @@ def test_survival_supervises_the_scores_of_patients_whose_own_is_unknown(method)
 def test_shuffled_outcomes_are_learnt_but_reported_at_chance(outcome):
     cohort, outcomes = simulate(0, shuffled=True)
     settings = settings_of("auto", outcome)
-    inputs = {"cohort": cohort.to_parts(), "outcomes": outcomes.to_parts()}
-    inputs["embedding"] = embed.run(inputs, settings, Work())
-    inputs["clustering"] = cluster.run(inputs, settings, Work())
+    fitted = embed.embed(cohort, settings, Work(), Guidance(outcomes))
+    clustering = cluster.run(cluster.Inputs(fitted, cohort), settings, Work())
 
-    found = evaluate.run(inputs, settings, Work())
+    found = evaluate.run(evaluate.Inputs(cohort, fitted, clustering, outcomes), settings, Work())
 
-    label, endpoint = found["summary"]["labels"]["class"], found["summary"]["endpoints"]["OS"]
-    clusters = inputs["clustering"]["clusters"]["cluster"]
+    label, endpoint = found.summary["labels"]["class"], found.summary["endpoints"]["OS"]
+    clusters = clustering.labels
     assert (
         adjusted_rand_score(outcomes.clinical["class"], clusters)
         > {"class": 0.3, "OS": 0.05}[outcome]
@@ -74,8 +73,8 @@ def test_shuffled_outcomes_are_learnt_but_reported_at_chance(outcome):
     assert label["ari"] == pytest.approx(0, abs=0.05)
     assert endpoint["c_index"] == pytest.approx(0.5, abs=0.09)
     assert endpoint["p_value"] > 0.01
-    assert found["summary"]["supervised"] == outcome
-    assert any("trained to predict" in warning for warning in found["warnings"])
+    assert found.summary["supervised"] == outcome
+    assert any("trained to predict" in str(warning) for warning in found.warnings)
 
 
 def test_neither_reported_clusters_nor_a_patients_own_outcome_shape_their_assignment():
@@ -103,8 +102,7 @@ def test_a_folds_scores_ignore_its_outcomes_and_need_no_search(monkeypatch):
     settings = settings_of("auto", "class")
     settings = settings.model_validate(settings.model_dump() | brief)
     subject, held_out = discover(COHORT, OUTCOMES, settings), np.arange(150) < 30
-    for search in ("pathme_search.search_round", "maui.choose"):
-        monkeypatch.setattr(f"raypipe.stages.embeddings.{search}", None)
+    monkeypatch.setattr(Work, "search", None)
 
     def scores(changed):
         outcomes = with_classes(np.where(changed, 0, OUTCOMES.clinical["class"]))

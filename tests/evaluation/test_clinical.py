@@ -8,7 +8,8 @@ from scipy import stats
 from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import read_study
-from raypipe.evaluation.clinical import clinical, confounder_kind, confounders, selection
+from raypipe.data.variables import confounder_kind, technical_columns
+from raypipe.evaluation.clinical import clinical, confounders, selection
 from tests.evaluation.subjects import subject_of
 from tests.support.planted import clusters_of, cohort_of, follow_up, planted
 
@@ -62,6 +63,9 @@ def test_a_messy_table_is_sorted_into_variables_and_the_rest():
     [
         ("site", ["site", "TISSUE_SOURCE_SITE", "Centre", "sequencing_center", "hospital_id"]),
         ("batch", ["Batch", "rna_batch", "plateID", "batch2", "Sentrix_ID", "scan date"]),
+        ("batch", ["RNA_library", "LibraryPrep", "capture kit", "kit", "sequencer", "TMT_plex"]),
+        ("batch", ["library_type", "RNA extraction method", "protocol", "array_version"]),
+        (None, ["treatment_protocol", "KIT_mutation", "histology_type", "central_necrosis"]),
         ("purity", ["purity", "TumorPurity", "ABSOLUTE.purity", "percent_tumor_nuclei"]),
         ("sex", ["SEX", "gender.demographic", "patient_gender"]),
         (None, ["tumor_site", "metastatic site", "platelet_count", "age", "sexually_active"]),
@@ -69,6 +73,18 @@ def test_a_messy_table_is_sorted_into_variables_and_the_rest():
 )
 def test_confounders_are_known_by_their_usual_names(kind, headers):
     assert {confounder_kind(header) for header in headers} == {kind}
+
+
+def test_a_column_that_describes_the_tumour_is_not_technical_whatever_its_name():
+    table = {
+        "KIT": np.where(CLUSTERS == 1, "exon 11", "wild type"),
+        "site": np.where(CLUSTERS == 2, "Left colon", "Rectum"),
+        "kit": np.where(CLUSTERS == 3, "TruSeq", "NEBNext"),
+        "purity": np.linspace(0, 1, 120),
+    }
+    subject = subject_of(CLUSTERS, table)
+
+    assert list(technical_columns(subject.outcomes, subject.cohort.samples)) == ["kit"]
 
 
 def test_a_plate_shift_and_a_dilution_series_are_flagged_by_name():
@@ -81,7 +97,7 @@ def test_a_plate_shift_and_a_dilution_series_are_flagged_by_name():
         found = confounders(subject_of(found_in(cohort_of(expression=values), 2), table), 0)
 
         assert found.summary["confounders"]["flagged"] == [name]
-        assert name in found.warnings[0]
+        assert name in str(found.warnings[0])
 
 
 def test_the_site_in_a_barcode_and_the_studys_batch_count_once_each():
@@ -115,7 +131,7 @@ def test_no_cluster_follows_an_assay_missing_at_random_and_one_that_did_would_be
     following = confounders(subject_of(1 + cohort.assays["protein"].measured, cohort=cohort), 0)
 
     assert found.summary["confounders"] == {"tested": ["missingness of protein"], "flagged": []}
-    assert "missingness of protein" in following.warnings[0]
+    assert "missingness of protein" in str(following.warnings[0])
 
 
 def test_complete_cases_that_are_a_selected_group_are_pointed_out():
@@ -129,7 +145,7 @@ def test_complete_cases_that_are_a_selected_group_are_pointed_out():
         subject = subject_of(CLUSTERS, table, endpoints, cohort=cohort, covariates=["age"])
         return selection(subject, 0).warnings
 
-    assert "differ from the others in OS" in warnings(2.0)[0]
+    assert "differ from the others in OS" in str(warnings(2.0)[0])
     assert not warnings(0.0)
 
 

@@ -16,7 +16,7 @@ from raypipe.evaluation.prognosis import _indices, prognosis
 from raypipe.evaluation.survival import holm_adjusted
 from raypipe.execution.work import Work
 from raypipe.storage.encoding import encode_frame
-from raypipe.storage.records import Findings, unnest
+from raypipe.storage.records import Findings
 from tests.support.planted import cohort_of, discover, follow_up, planted, settings_of
 
 SUBTYPES = np.arange(120) % 3
@@ -38,12 +38,12 @@ def cohort():
 
 
 def evaluated(inputs, clinical=None, endpoints=None, settings=SETTINGS, **columns):
-    clinical = pd.DataFrame(clinical, index=range(len(inputs["clustering"]["clusters"])))
+    clinical = pd.DataFrame(clinical, index=range(len(inputs.cohort.samples)))
     outcomes = Outcomes(clinical, endpoints or {}, **columns)
-    parts = evaluate.run({**inputs, "outcomes": outcomes.to_parts()}, settings, Work())
-    tables = unnest("tables", parts)
+    found = evaluate.run(evaluate.Inputs(*inputs[:3], outcomes), settings, Work())
+    tables, summary = found.tables, found.to_parts()["summary"]
     assert all(encode_frame(table) for table in tables.values())
-    return json.loads(json.dumps(parts["summary"], allow_nan=False)), tables, parts["warnings"]
+    return json.loads(json.dumps(summary, allow_nan=False)), tables, list(map(str, found.warnings))
 
 
 def prognosis_of(scores, outcome, covariates=None):
@@ -206,7 +206,7 @@ def test_a_guided_search_is_flagged_and_paid_for(cohort):
     inputs = discover(cohort, SETTINGS)
     endpoints = {"OS": endpoint(np.random.default_rng(0), 2.0 * (SUBTYPES == 0))}
     plain = evaluated(inputs, endpoints=endpoints)[0]["endpoints"]["OS"]["p_value"]
-    inputs["embedding"]["model/candidates"] = 9
+    inputs.embedding.model["candidates"] = 9
     settings = settings_of(maui={"search": "compound"})
 
     summary, _, warnings = evaluated(inputs, endpoints=endpoints, settings=settings)
@@ -259,5 +259,5 @@ def test_each_assay_is_clustered_and_scored_alone(cohort):
     assert survival["c_index"]["joint"] == summary["endpoints"]["OS"]["c_index"]
     assert survival["lower"]["expression"] > 0.55 > survival["lower"]["noise"]
     matched = tables["each_assay_clusters"].query("assay == 'expression'")["cluster"].to_numpy()
-    assert (matched == inputs["clustering"]["clusters"]["cluster"]).mean() > 0.9
+    assert (matched == inputs.clustering.labels).mean() > 0.9
     assert any("few could not be analysed alone" in warning for warning in warnings)

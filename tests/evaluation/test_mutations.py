@@ -80,4 +80,4 @@ def test_blank_patients_among_heavily_mutated_ones_are_pointed_out():
 
     values[:4] = 0
 
-    assert "4 patient(s) have no mutation" in described(values)[2][0]
+    assert "4 patient(s) have no mutation" in str(described(values)[2][0])

@@ -118,7 +118,7 @@ def test_crossing_hazards_are_pointed_out_and_proportional_ones_are_not():
     crossing = FollowUp(rng.weibull(np.where(clusters == 1, 0.7, 2.5)), np.ones(200, bool))
     subject = subject_of(clusters, None, {"x": crossing, "p": follow_up(rng, clusters - 1.0)})
 
-    assert "not proportional" in compare_survival(subject, "x", SETTINGS).warnings[0]
+    assert "not proportional" in str(compare_survival(subject, "x", SETTINGS).warnings[0])
     assert not compare_survival(subject, "p", SETTINGS).warnings
 
 
@@ -151,7 +151,7 @@ def test_a_treatment_given_to_one_cluster_only_is_not_tested():
     found = treatment_effects(subject, "OS", arms(subject.outcomes, "drug"), SETTINGS)
 
     assert found.summary == {"interaction_p_value": None}
-    assert "is not tested" in found.warnings[0]
+    assert "is not tested" in str(found.warnings[0])
 
 
 @pytest.mark.parametrize(("column", "message"), [("drgu", "are dose"), ("dose", "2 to 6 arms")])

@@ -6,10 +6,8 @@ import pandas as pd
 import pytest
 from scipy.stats import zscore
 
-from raypipe.clustering.partition import Assigner, directions
-from raypipe.data.cohort import feature_labels
+from raypipe.data.cohort import Signatures, feature_labels
 from raypipe.data.transforms import Recipe
-from raypipe.embedding import stage as embed
 from raypipe.embedding.pathme import encoder as pathway_encoder
 from raypipe.embedding.pathme.tasks import standardised
 from raypipe.evaluation import Subject
@@ -19,7 +17,7 @@ from raypipe.explanation import stage as explain
 from raypipe.explanation.explainer import Explainer
 from raypipe.storage.encoding import encode_frame
 from raypipe.storage.records import unnest
-from tests.support.planted import assay, cohort_of, settings_of
+from tests.support.planted import assay, cohort_of, partitioned, settings_of
 
 SUBTYPES = np.arange(150) % 3
 CLUSTERS = np.array([1, 2, 5])[SUBTYPES]
@@ -49,30 +47,19 @@ def cohort():
     )
 
 
-def partitioned(cohort, settings, clusters):
-    inputs = {"cohort": cohort.to_parts()}
-    inputs["embedding"] = embed.run(inputs, settings, Work())
-    profiles, numbers = inputs["embedding"]["profiles"], np.unique(clusters)
-    centre = profiles.mean(axis=0)
-    centroids = directions((clusters == numbers[:, None]) @ directions(profiles - centre))
-    clustering = {"centre": centre, "axes": np.eye(len(centre)), "offset": 0 * centre + 0.01}
-    clustering |= {"centroids": centroids, "numbers": numbers}
-    return inputs | {"clustering": clustering | {"clusters": pd.DataFrame({"cluster": clusters})}}
-
-
 @pytest.fixture(scope="module")
 def runs(cohort):
     found = {}
     for method in ("auto", "pca"):
         settings = settings_of(method=method)
-        inputs = partitioned(cohort, settings, CLUSTERS) | {"signatures": {"sets": SIGNATURES}}
+        inputs = partitioned(cohort, settings, CLUSTERS)._replace(signatures=Signatures(SIGNATURES))
         found[method] = inputs, settings, explain.run(inputs, settings, Work())
     return found
 
 
 @pytest.mark.parametrize("method", ["auto", "pca"])
 def test_planted_drivers_come_first_in_one_group_and_with_their_sign(runs, method):
-    table = runs[method][2]["tables/subtype_features"]
+    table = runs[method][2].tables["subtype_features"]
 
     for cluster, (_, _, sign) in DRIVERS.items():
         listed = table[table["cluster"] == cluster]
@@ -83,9 +70,9 @@ def test_planted_drivers_come_first_in_one_group_and_with_their_sign(runs, metho
 
 
 def test_planted_pathways_come_first_jointly_and_in_their_own_assay(runs):
-    parts = runs["auto"][2]
-    top = parts["tables/subtype_scores"].query("kind == 'pathway'")
-    shap, shares = parts["tables/score_shap"], parts["tables/score_shap_assays"]
+    findings = runs["auto"][2]
+    top = findings.tables["subtype_scores"].query("kind == 'pathway'")
+    shap, shares = findings.tables["score_shap"], findings.tables["score_shap_assays"]
 
     for cluster, (name, pathway, sign) in DRIVERS.items():
         score, own = f"SET{pathway}", top[top["cluster"] == cluster]
@@ -99,46 +86,46 @@ def test_planted_pathways_come_first_jointly_and_in_their_own_assay(runs):
 
 
 def test_an_assay_alone_separates_as_its_term_of_the_encoder_does(runs, cohort):
-    inputs, _, parts = runs["auto"]
-    model = unnest("model/pathme", inputs["embedding"])
+    inputs, _, findings = runs["auto"]
+    model = unnest("pathme", inputs.embedding.model)
     encoder = pathway_encoder.unpack(model)[model["pathways"].index("SET2")]
     term = pd.Series(encoder.terms(standardised(model, cohort.values))[:, 1])
     expected = abs(term[CLUSTERS == 5].mean() - term[CLUSTERS != 5].mean()) / term.std(ddof=0)
 
-    found = parts["tables/subtype_scores"].query("cluster == 5 and assay == 'protein'").iloc[0]
+    found = findings.tables["subtype_scores"].query("cluster == 5 and assay == 'protein'").iloc[0]
 
     assert found["separation"] == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["auto", "pca"])
 def test_assays_sum_to_the_margin_and_a_missing_one_gets_nothing(runs, method):
-    inputs, _, parts = runs[method]
-    assigner = Assigner.from_parts(inputs["clustering"])
-    cosines = zip(assigner.similarities(inputs["embedding"]["profiles"]), SUBTYPES, strict=True)
+    inputs, _, findings = runs[method]
+    assigner = inputs.clustering.assigner
+    cosines = zip(assigner.similarities(inputs.embedding.profiles), SUBTYPES, strict=True)
     margins = [row[own] - np.delete(row, own).max() for row, own in cosines]
-    table = parts["tables/margins"]
-    by_assay = parts["tables/patient_assays"].pivot(index="sample", columns="assay")["contribution"]
+    table = findings.tables["margins"]
+    by_assay = findings.tables["patient_assays"].pivot(index="sample", columns="assay")[
+        "contribution"
+    ]
 
     np.testing.assert_allclose(table["margin"], margins, atol=1e-9)
     np.testing.assert_allclose(
         by_assay.sum(axis=1) + table["base"].values, table["margin"], 0, 1e-5
     )
     assert (by_assay["protein"].iloc[:12] == 0).all()
-    assert parts["tables/patient_features"].groupby(["sample", "assay"]).size().max() == 3
-    assert parts["summary"]["explanation"]["agreement"] > 0.8
-    assert json.dumps(parts["summary"], allow_nan=False)
-    assert all(encode_frame(table) for table in unnest("tables", parts).values())
+    assert findings.tables["patient_features"].groupby(["sample", "assay"]).size().max() == 3
+    assert findings.summary["explanation"]["agreement"] > 0.8
+    assert json.dumps(findings.to_parts()["summary"], allow_nan=False)
+    assert all(encode_frame(table) for table in findings.tables.values())
 
 
 def test_randomised_weights_change_the_attributions(runs):
     inputs, settings, _ = runs["auto"]
     rng, rows = np.random.default_rng(0), np.arange(150)
-    names = ("model/pathme/encode", "model/maui/vae/axes")
-    shuffled = {name: rng.permutation(inputs["embedding"][name]) for name in names}
-    explainers = [
-        Explainer(inputs | {"embedding": inputs["embedding"] | change}, settings)
-        for change in ({}, shuffled)
-    ]
+    names = ("pathme/encode", "maui/vae/axes")
+    shuffled = {name: rng.permutation(inputs.embedding.model[name]) for name in names}
+    changed = replace(inputs.embedding, model=inputs.embedding.model | shuffled)
+    explainers = [Explainer(one, settings) for one in (inputs, inputs._replace(embedding=changed))]
 
     fitted, random = (e.of_margin(rows, e.background).values.ravel() for e in explainers)
 
@@ -155,9 +142,9 @@ def test_backgrounds_are_complete_patients_of_every_cluster_and_do_not_overlap(r
 
 
 def test_a_signature_is_the_mean_z_score_of_its_measured_genes(runs, cohort):
-    parts = runs["pca"][2]
+    findings = runs["pca"][2]
     z = pd.DataFrame(zscore(cohort.values["expression"][:, :3], nan_policy="omit")).mean(axis=1)
-    scores, table = parts["tables/signature_scores"], parts["tables/signature_activity"]
+    scores, table = findings.tables["signature_scores"], findings.tables["signature_activity"]
 
     assert scores.columns.tolist() == ["sample", "=up", "sample (signature)"]
     np.testing.assert_allclose(scores["=up"], z, atol=1e-5)
@@ -165,7 +152,7 @@ def test_a_signature_is_the_mean_z_score_of_its_measured_genes(runs, cohort):
     expected = (z[CLUSTERS == 1].mean() - z[CLUSTERS != 1].mean()) / z.std(ddof=0)
     assert (row["assay"], row["n_features"]) == ("expression", 3)
     assert row["difference"] == pytest.approx(expected, abs=1e-4)
-    assert "starting with none" in parts["warnings"][0]
+    assert "starting with none" in str(findings.warnings[0])
 
 
 def test_six_patients_of_noise_are_explained_without_a_p_value():
@@ -173,7 +160,7 @@ def test_six_patients_of_noise_are_explained_without_a_p_value():
     settings = settings_of(method="pca")
     inputs = partitioned(cohort, settings, np.array([1, 1, 1, 1, 1, 2]))
 
-    tables = unnest("tables", explain.run(inputs, settings, Work()))
+    tables = explain.run(inputs, settings, Work()).tables
 
     assert len(tables["margins"]) == 6
     assert not any({"p_value", "q_value"} & set(table) for table in tables.values())

@@ -50,6 +50,18 @@ def test_why_starts_with_the_stored_reasons(undisturbed, by):
     np.testing.assert_allclose(found["contribution"], stored["contribution"], atol=1e-5)
 
 
+def test_why_takes_a_name_as_the_input_spelt_it(tmp_path):
+    barcodes = [f"TCGA.AB.{i:04}.01A.11R" for i in range(12)]
+    values = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 12)), columns=barcodes)
+    study = {"assays": {"expression": values.rename(index="G{}".format)}, "method": "pca"}
+    result = raypipe.run(study, tmp_path, quiet=True, engine="inline", protocol="quick", k=2)
+
+    expected = result.why(result.clusters["sample"][3])
+
+    for name in (barcodes[3], "TCGA-AB-0003-01A", "tcga-ab-0003"):
+        pd.testing.assert_frame_equal(result.why(name), expected)
+
+
 def test_what_cannot_be_explained_is_named(undisturbed, tmp_path, monkeypatch):
     version = undisturbed.version
     matrix = pd.DataFrame(np.random.default_rng(0).random((12, 4))).rename(index=str, columns=str)

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 
 from raypipe.clustering import stage as cluster
+from raypipe.clustering.partition import Assigner, Clustering
 from raypipe.config import Settings
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.embedding import stage as embed
 from raypipe.execution.work import Work
 from raypipe.explanation.explainer import Inputs
+from raypipe.stats.scaling import directions
 from raypipe.stats.survival import FollowUp
 
 
@@ -49,6 +51,16 @@ def discover(cohort, settings):
     """Return what the later stages get of a run."""
     fitted = embed.embed(cohort, settings, Work())
     return Inputs(cohort, fitted, cluster.run(cluster.Inputs(fitted, cohort), settings, Work()))
+
+
+def partitioned(cohort, settings, clusters):
+    """The same, with the given clusters in place of discovered ones."""
+    fitted, numbers = embed.embed(cohort, settings, Work()), np.unique(clusters)
+    centre = fitted.profiles.mean(axis=0)
+    centroids = directions((clusters == numbers[:, None]) @ directions(fitted.profiles - centre))
+    assigner = Assigner(centre, np.eye(len(centre)), centroids, numbers, 0 * centre + 0.01)
+    table = pd.DataFrame({"sample": cohort.samples, "cluster": clusters})
+    return Inputs(cohort, fitted, Clustering(table, assigner, [len(numbers)], clusters[None]))
 
 
 def clusters_of(cohort, **options):
