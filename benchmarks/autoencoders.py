@@ -12,10 +12,11 @@ import torch
 from benchmarks.common import arguments, cpu_timed, gemm_rate, show
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.embedding.pathme.method import Study, plan_trials, propose_round
+from raypipe.embedding.pathme.method import Band, jobs_of, plan_bands, study_of
 from raypipe.embedding.pathme.stacks import Job, plan_stacks
 from raypipe.embedding.pathme.tasks import PathwayData
 from raypipe.embedding.pathme.training import gather, layout_of, loss_of, start, train
+from raypipe.embedding.search import propose
 from raypipe.execution.work import one_thread
 from tests.support.plain_autoencoder import PlainAutoencoder, train_plainly
 from tests.support.public_studies import study
@@ -52,10 +53,13 @@ def plain(problem: PathwayData, job: Job) -> tuple[float, float]:
     return cpu_timed(train_plainly, model, problem.values, job, problem.training)
 
 
-def compare(problem: PathwayData, trial: list[Study], n_plain: int) -> dict[str, float]:
-    """Fit a trial's first round stacked, and about `n_plain` of its fits plainly."""
-    proposals = propose_round(problem, trial, [[] for _ in trial])
-    jobs = [job for *_, folds in proposals for job in folds]
+def compare(problem: PathwayData, bands: list[Band], n_plain: int) -> dict[str, float]:
+    """Fit the first round of some bands stacked, and about `n_plain` of its fits plainly."""
+    size = problem.settings.preset.pathme_round_size
+    points = [
+        (band, point) for band in bands for point in propose(study_of(problem, band), [], size)
+    ]
+    jobs = [job for band, point in points for job in jobs_of(problem, band, point)]
     (errors, total), seconds = cpu_timed(stacked, problem, jobs)
     by_steps = np.argsort([job.batch_size for job in jobs], kind="stable")
     sample = [part[len(part) // 2] for part in np.array_split(by_steps, min(n_plain, len(jobs)))]
@@ -85,10 +89,10 @@ def main() -> None:
             protocol = "default" if pool == "default" else "paper"
             settings = load_study(study(options.data, cohort), {"protocol": protocol})
             problem = PathwayData.of(read, settings)
-            trials = plan_trials(problem)
-            mixed = [one for trial in trials for one in trial][::_MIXED_EVERY]
+            groups = plan_bands(problem)
+            mixed = [one for group in groups for one in group][::_MIXED_EVERY]
             with one_thread():
-                found = compare(problem, mixed if pool == "mixed" else trials[0], options.plain)
+                found = compare(problem, mixed if pool == "mixed" else groups[0], options.plain)
             rows.append({"cohort": cohort, "pool": pool, **found})
     show(f"CPU time per fit, where large products reach {gemm_rate() / 1e9:.0f} GFLOP/s", rows)
 

@@ -24,7 +24,7 @@ from raypipe.embedding.maui import method as maui
 from raypipe.embedding.maui.encoder import Projection, TrainingData
 from raypipe.embedding.maui.model import VAE
 from raypipe.embedding.maui.training import batch_of, score
-from raypipe.embedding.pca import Inputs
+from raypipe.embedding.pca import Preprocessing
 from raypipe.evaluation.labels import class_aucs, held_out_decisions
 from raypipe.execution.work import InlineEngine, Work
 from raypipe.stats.scaling import stratified_folds
@@ -92,7 +92,7 @@ def compare(size: int, methods: list[str], epochs: int, seed: int, device: str) 
     """Return a row for each method."""
     cohort, others, subtypes = simulate(WIDTHS[size], seed)
     own, new = ({k: assay.values for k, assay in c.assays.items()} for c in (cohort, others))
-    inputs = Inputs.fit(cohort, dict.fromkeys(KINDS, size))
+    inputs = Preprocessing.fit(cohort, dict.fromkeys(KINDS, size))
 
     def tensors(values: dict[str, np.ndarray]) -> list[torch.Tensor]:
         parts = inputs.standardise(values), maui.problem_of(inputs, values).targets

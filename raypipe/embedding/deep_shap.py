@@ -8,8 +8,8 @@ patient x, which makes the network linear, with multipliers m_b. A feature's att
 and both means are products with the first layer, so nothing holds patients × background ×
 features. Patients lie along the last axis of every tensor.
 
-Both read the fused assays, whose gaps are filled by a linear map of what was measured. The credit
-for a filled value goes back through that map, to the measurements behind it.
+maui and PCA read the fused assays, whose gaps are filled by a linear map of what was measured.
+The credit for a filled value goes back through that map, to the measurements behind it.
 """
 
 from collections.abc import Mapping
@@ -22,6 +22,9 @@ from torch import Tensor
 
 from raypipe.embedding.fusion import Fusion
 from raypipe.embedding.maui.encoder import folded
+
+_COLUMNS = 256
+"""Samples times outputs in one product."""
 
 
 class Shares(NamedTuple):
@@ -101,10 +104,6 @@ class FirstLayer:
             Of the layer's units, shape ``(n_stacked, n_background, n_units, n_samples)``.
         """
         return self._weights @ multipliers.sum(dim=1), self._products @ multipliers.flatten(1, 2)
-
-
-_COLUMNS = 256
-"""Samples times outputs in one product."""
 
 
 @dataclass(frozen=True)

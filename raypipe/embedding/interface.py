@@ -1,9 +1,8 @@
-"""What the embedding methods share: their interface, supervision, and the search for settings."""
+"""What the embedding methods share: their interface, and supervision by an outcome."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,8 @@ from raypipe.storage.records import Findings, Parts, Record, Stored, unnest
 
 if TYPE_CHECKING:
     from raypipe.embedding.deep_shap import Network
+
+MIN_PATIENTS, MIN_EVENTS, MIN_CLASS_SIZE = 20, 10, 5
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Fit:
     Attributes
     ----------
     model
-        Named arrays and JSON values: all that `Embedder.transform` needs.
+        The parts of the method's own record: all that `Embedder.transform` needs.
     tables
         For the results, such as the course of a search.
     """
@@ -142,7 +143,7 @@ class Embedder(Protocol):
     ) -> Fit:
         """Learn the embedding from a cohort."""
 
-    def transform(self, model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+    def transform(self, model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
         """Embed samples, each on its own, given as the training cohort's `Assay.values` are."""
 
 
@@ -153,10 +154,10 @@ class Method(Embedder, Protocol):
     NEEDS_PATHWAYS: bool
     PAPER_CLUSTERER: str
 
-    def columns(self, model: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def columns(self, model: Stored) -> dict[str, np.ndarray]:
         """Return, by assay, the features that the model reads, as they stand side by side."""
 
-    def reader(self, model: Mapping[str, Any]) -> Reader:
+    def reader(self, model: Stored) -> Reader:
         """Return the model as attributions need it. This imports torch."""
 
 
@@ -177,9 +178,6 @@ def reusable(
         return {}, {}
     model = unnest(method, earlier.model) if "methods" in earlier.model else earlier.model
     return model, earlier.findings.tables
-
-
-MIN_PATIENTS, MIN_EVENTS, MIN_CLASS_SIZE = 20, 10, 5
 
 
 def check_supervision(outcomes: Outcomes | None, settings: Settings) -> None:
@@ -219,54 +217,3 @@ def target_of(outcomes: Outcomes | None, settings: Settings) -> Target | None:
     table = outcomes.endpoints[name].astype(float)
     entry = table["entry"].to_numpy() if "entry" in table else np.full(len(table), -np.inf)
     return Target.of_follow_up(table["time"].to_numpy(), table["event"].to_numpy(), entry)
-
-
-class Interval(NamedTuple):
-    """The numbers from `low` to `high`, whole ones if both are `int`."""
-
-    low: float
-    high: float
-    log: bool = False
-
-
-Range = Interval | list[Any]
-"""What one setting may be."""
-
-
-def ask(
-    ranges: Mapping[str, Range],
-    history: Sequence[Mapping[str, Any]],
-    n: int,
-    seed: int,
-) -> list[dict[str, Any]]:
-    """Propose `n` settings to evaluate side by side, with Optuna's TPE sampler.
-
-    Parameters
-    ----------
-    history
-        Earlier evaluations, each with a value for all of `ranges` and a ``loss`` to minimise.
-    """
-    import optuna  # It is slow to import, and a fit without a search has no use for it.
-
-    space: dict[str, optuna.distributions.BaseDistribution] = {}
-    for name, allowed in ranges.items():
-        if isinstance(allowed, list):
-            space[name] = optuna.distributions.CategoricalDistribution(allowed)
-        elif isinstance(allowed.low, int) and isinstance(allowed.high, int):
-            space[name] = optuna.distributions.IntDistribution(
-                allowed.low, allowed.high, allowed.log
-            )
-        else:
-            space[name] = optuna.distributions.FloatDistribution(*allowed)
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    sampler = optuna.samplers.TPESampler(seed=(seed + len(history)) % 2**32, constant_liar=True)
-    study = optuna.create_study(sampler=sampler)
-    study.add_trials(
-        optuna.trial.create_trial(
-            params={name: evaluation[name] for name in space},
-            distributions=space,
-            value=evaluation["loss"] if math.isfinite(evaluation["loss"]) else math.inf,
-        )
-        for evaluation in history
-    )
-    return [study.ask(space).params for _ in range(n)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,10 @@ from raypipe.embedding.fusion import Fusion, fit_fusion
 from raypipe.embedding.interface import UNGUIDED, Embedded, Fit, Guidance, Reader
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
+from raypipe.notes import Note, note
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import Scaler, fit_scaler
-from raypipe.storage.records import nest, unnest
+from raypipe.storage.records import Parts, Record, Stored, nest, unnest
 
 GIVES = "principal components"
 NEEDS_PATHWAYS, PAPER_CLUSTERER = False, "kmeans"
@@ -28,14 +29,14 @@ _MIN_DIMENSIONS = 10
 def default_limits(cohort: Cohort) -> dict[str, int]:
     """Return how many features of each assay to keep."""
     return {
-        name: MAX_MUTATED_GENES if assay.kind == "mutations" else MAX_FEATURES
+        name: MAX_MUTATED_GENES if assay.traits.binary else MAX_FEATURES
         for name, assay in cohort.assays.items()
     }
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The frozen way from assays to that matrix."""
+class Preprocessing(Record):
+    """What turns assays into one matrix: each one's chosen features and scale, and the fusion."""
 
     scalers: dict[str, Scaler]
     fusion: Fusion
@@ -99,29 +100,48 @@ class Inputs:
             }
         )
 
-    def warnings(self, cohort: Cohort) -> list[str]:
+    def warnings(self, cohort: Cohort) -> list[Note]:
         """Name the assays that were left out."""
-        return [
-            f"No feature of assay {name} varies between three or more samples, so it was not used."
-            for name in cohort.assays
-            if name not in self.scalers
-        ]
+        unused = [name for name in cohort.assays if name not in self.scalers]
+        return [note("assay_does_not_vary", assay=name) for name in unused]
 
-    def to_model(self) -> dict[str, Any]:
-        """Return named arrays and JSON values."""
-        model = {"assays": list(self.scalers), **nest("fusion", self.fusion._asdict())}
+    def to_parts(self) -> Parts:
+        """Return the parts, under the names that they have in every storage format."""
+        parts = {"assays": list(self.scalers), **nest("fusion", self.fusion._asdict())}
         for position, scaler in enumerate(self.scalers.values()):
-            model |= nest(f"scaler{position}", scaler._asdict())
-        return model
+            parts |= nest(f"scaler{position}", scaler._asdict())
+        return parts
 
     @classmethod
-    def from_model(cls, model: Mapping[str, Any]) -> Self:
-        """Invert `to_model`."""
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
         scalers = {
-            name: Scaler(**unnest(f"scaler{position}", model))
-            for position, name in enumerate(model["assays"])
+            name: Scaler(**unnest(f"scaler{position}", parts))
+            for position, name in enumerate(parts["assays"])
         }
-        return cls(scalers, Fusion(**unnest("fusion", model)))
+        return cls(scalers, Fusion(**unnest("fusion", parts)))
+
+
+@dataclass(frozen=True)
+class LinearModel(Record):
+    """Scores that are the preprocessed matrix, less its `centre`, times `axes`."""
+
+    preprocessing: Preprocessing
+    centre: np.ndarray
+    axes: np.ndarray
+
+    def scores(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return the samples' scores, shape ``(n_samples, n_axes)``."""
+        return (self.preprocessing.fuse(values) - self.centre) @ self.axes.astype(float)
+
+    def to_parts(self) -> Parts:
+        """Return the parts, under the names that they have in every storage format."""
+        return self.preprocessing.to_parts() | {"centre": self.centre, "axes": self.axes}
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
+        return cls(Preprocessing.from_parts(parts), parts["centre"], parts["axes"])
 
 
 def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None:
@@ -135,29 +155,30 @@ def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None
 
 def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNGUIDED) -> Fit:
     """Keep as many components as stand above noise in the assays, and at least ten."""
-    inputs = Inputs.fit(cohort, default_limits(cohort))
-    fused = inputs.fuse({name: assay.values for name, assay in cohort.assays.items()})
+    preprocessing = Preprocessing.fit(cohort, default_limits(cohort))
+    fused = preprocessing.fuse(cohort.values)
     centre = fused.mean(axis=0)
-    axes = principal_components(fused - centre, inputs.n_dimensions).axes
-    model = {**inputs.to_model(), "centre": centre, "axes": axes}
-    return Fit(model, {"assay_weights": inputs.table()}, inputs.warnings(cohort))
+    axes = principal_components(fused - centre, preprocessing.n_dimensions).axes
+    model = LinearModel(preprocessing, centre, axes).to_parts()
+    return Fit(model, {"assay_weights": preprocessing.table()}, preprocessing.warnings(cohort))
 
 
-def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+def transform(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
     """Project samples on the components."""
-    scores = (Inputs.from_model(model).fuse(values) - model["centre"]) @ model["axes"].astype(float)
+    scores = LinearModel.from_parts(model).scores(values)
     return Embedded([f"PC{i + 1}" for i in range(scores.shape[1])], scores, scores)
 
 
-def columns(model: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def columns(model: Stored) -> dict[str, np.ndarray]:
     """Return the features that the model reads."""
-    return Inputs.from_model(model).columns
+    return Preprocessing.from_parts(model).columns
 
 
-def reader(model: Mapping[str, Any]) -> Reader:
+def reader(model: Stored) -> Reader:
     """Return the projection as attributions need it."""
     from raypipe.embedding.deep_shap import FactorNetwork
 
-    inputs = Inputs.from_model(model)
-    network = FactorNetwork.of_components(inputs.fusion, model["centre"], model["axes"])
+    linear = LinearModel.from_parts(model)
+    inputs = linear.preprocessing
+    network = FactorNetwork.of_components(inputs.fusion, linear.centre, linear.axes)
     return Reader("component", len(network.second), inputs.columns, inputs.standardise, network)

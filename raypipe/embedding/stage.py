@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -123,9 +124,9 @@ class _Joint:
         model: Parts = {"methods": settings.methods}
         tables: dict[str, pd.DataFrame] = {}
         weights, warnings = [], []
-        for name in settings.methods:
-            alone = settings.model_copy(update={"method": name})
-            found = METHODS[name].fit(cohort, alone, work, guidance)
+        alone = {name: settings.model_copy(update={"method": name}) for name in settings.methods}
+        fits = [partial(METHODS[name].fit, cohort, alone[name], work, guidance) for name in alone]
+        for name, found in zip(alone, work.together(fits), strict=True):
             weights.append(weight(METHODS[name].transform(found.model, cohort.values).profiles))
             model |= nest(name, found.model)
             tables |= {

@@ -11,6 +11,9 @@ from raypipe.stats.survival import FollowUp
 if TYPE_CHECKING:
     from torch import Tensor
 
+SUPERVISION = 1.0
+"""The term's weight, beside half the squared error of a feature of variance 1."""
+
 _PULL_PER_PATIENT, _MOST_PULL = 0.1, 100
 
 
@@ -77,10 +80,6 @@ class Target(NamedTuple):
         """
         pull = min(_PULL_PER_PATIENT * int(self.known.sum()), _MOST_PULL)
         return self.residuals() * (pull / len(self.known)) ** 0.5
-
-
-SUPERVISION = 1.0
-"""The term's weight, beside half the squared error of a feature of variance 1."""
 
 
 def outcome_gradient(logits: Tensor, target: Target) -> Tensor:

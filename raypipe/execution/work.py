@@ -1,10 +1,12 @@
 """How a stage spreads its work, without knowing whether Ray or a plain loop does it."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, Protocol, TypeVar, get_type_hints
+from typing import Any, NamedTuple, Protocol, TypeVar, get_type_hints
 
 from threadpoolctl import threadpool_limits
 
@@ -14,6 +16,8 @@ from raypipe.storage.records import from_parts, to_parts
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 """The environment that limits libraries yet to be loaded."""
+
+_WRITERS = 8
 
 
 @contextmanager
@@ -57,20 +61,31 @@ Answer = TypeVar("Answer")
 Task = Callable[[Any, Any, str], Any]
 """A module-level function of what all items share, one item and a torch device's name."""
 
-Step = Callable[[Any, Any, Result | None, "Work"], Result]
-"""One round of a search, which fans its fits out and sets ``round`` and ``done`` in its result.
-
-Its arguments are what all items share, one item, the last round's result and where to do the fits.
-"""
+RoundTask = Callable[[Any, Any, "Work"], Any]
+"""A module-level function of what all searches share, a round's proposals and where to fit them."""
 
 Receiver = Callable[[int, Any], None]
 """Takes an item's position and its result."""
 
-Searches = Mapping[int, tuple[Any, Result | None]]
-"""By position, each search's item and its last result, if it has had a round."""
-
 Progress = Callable[[str, int, int], None]
 """Takes the name of a piece of work, and its finished and total items."""
+
+
+class Search(NamedTuple):
+    """A chain of `rounds`, each proposed from the `results` of those before it."""
+
+    propose: Callable[[Sequence[Any]], object]
+    rounds: int
+    results: list[Any]
+
+    @property
+    def done(self) -> bool:
+        """Whether every round has its result."""
+        return len(self.results) == self.rounds
+
+    def next(self) -> object:
+        """Return the proposals of the next round."""
+        return self.propose(self.results)
 
 
 class Engine(Protocol):
@@ -81,8 +96,13 @@ class Engine(Protocol):
     ) -> None:
         """Hand `receive` the result of every item. Only `stacked` work may go to a GPU."""
 
-    def search(self, step: Step, shared: Any, items: Searches, receive: Receiver) -> None:
-        """Step every item on from its last result until it is done, handing over each round."""
+    def search(
+        self, evaluate: RoundTask, shared: Any, searches: Mapping[int, Search], receive: Receiver
+    ) -> None:
+        """Hand `receive` the result of every round, which it adds to that search's results."""
+
+    def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
+        """Return what each function returns, running them at once if that can save time."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +117,15 @@ class InlineEngine:
         for position, item in items.items():
             receive(position, task(shared, item, self.device if stacked else "cpu"))
 
-    def search(self, step: Step, shared: Any, items: Searches, receive: Receiver) -> None:
-        for position, (item, state) in items.items():
-            while state is None or not state["done"]:
-                state = step(shared, item, state, Work(self))
-                receive(position, state)
+    def search(
+        self, evaluate: RoundTask, shared: Any, searches: Mapping[int, Search], receive: Receiver
+    ) -> None:
+        for position, search in searches.items():
+            while not search.done:
+                receive(position, evaluate(shared, search.next(), Work(self)))
+
+    def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
+        return [function() for function in functions]
 
 
 @dataclass(frozen=True)
@@ -135,52 +159,82 @@ class Work:
         A task returns a record or a named tuple of arrays and JSON values, and is annotated so.
         """
         name = self.prefix + name
-        results: dict[int, Answer] = {
-            position: from_parts(get_type_hints(task)["return"], parts)
-            for position, parts in self._saved(name).items()
-        }
-
-        def receive(position: int, result: Answer) -> None:
-            self._save(name, position, to_parts(result))
-            results[position] = result
-            self.progress(name, len(results), len(items))
-
+        results: dict[int, Answer] = self._saved(name, task)
         self.progress(name, len(results), len(items))
         if todo := {i: item for i, item in enumerate(items) if i not in results}:
-            self.engine.map(task, shared, todo, receive, stacked=stacked)
+            with self._saving(name) as save:
+
+                def receive(position: int, result: Answer) -> None:
+                    save(position, result)
+                    results[position] = result
+                    self.progress(name, len(results), len(items))
+
+                self.engine.map(task, shared, todo, receive, stacked=stacked)
         return [results[i] for i in range(len(items))]
 
     def search(
         self,
         name: str,
-        step: Step,
-        shared: Any,
-        items: Sequence[Any],
+        evaluate: Callable[[Shared, Item, "Work"], Answer],
+        shared: Shared,
+        proposers: Sequence[Callable[[Sequence[Answer]], Item]],
         *,
         rounds: int,
-    ) -> list[Result]:
-        """Return every item's last result, after at most `rounds` steps each."""
+    ) -> list[list[Answer]]:
+        """Run a search for each proposer, and return the results of each one's `rounds`.
+
+        A proposer takes its search's results so far and returns the next round's proposals. The
+        round's result is ``evaluate(shared, proposals, work)``, typed as that of a task is.
+        """
         name = self.prefix + name
-        states = self._saved(name)
+        saved = self._saved(name, evaluate)
+        searches = [Search(propose, rounds, []) for propose in proposers]
+        for i, search in enumerate(searches):
+            while not search.done and (slot := i * rounds + len(search.results)) in saved:
+                search.results.append(saved[slot])
 
         def report() -> None:
-            done = sum(rounds if state["done"] else state["round"] for state in states.values())
-            self.progress(name, done, rounds * len(items))
-
-        def receive(position: int, state: Result) -> None:
-            self._save(name, position, state)
-            states[position] = state
-            report()
+            self.progress(name, sum(len(one.results) for one in searches), rounds * len(searches))
 
         report()
-        finished = {i for i, state in states.items() if state["done"]}
-        if todo := {i: (item, states.get(i)) for i, item in enumerate(items) if i not in finished}:
-            self.engine.search(step, shared, todo, receive)
-        return [states[i] for i in range(len(items))]
+        if todo := {i: search for i, search in enumerate(searches) if not search.done}:
+            with self._saving(name) as save:
 
-    def _saved(self, name: str) -> dict[int, Result]:
-        return self.checkpoints.read(name) if self.checkpoints else {}
+                def receive(position: int, result: Answer) -> None:
+                    save(position * rounds + len(searches[position].results), result)
+                    searches[position].results.append(result)
+                    report()
 
-    def _save(self, name: str, position: int, result: Result) -> None:
-        if self.checkpoints:
-            self.checkpoints.write(name, position, result)
+                self.engine.search(evaluate, shared, todo, receive)
+        return [search.results for search in searches]
+
+    def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
+        """Return what each function returns. On a cluster they run at once, in threads.
+
+        They are for independent pieces of a stage that spread work of their own, under different
+        names, so that none waits for another's last task.
+        """
+        return self.engine.together(functions)
+
+    def _saved(self, name: str, function: Callable[..., Answer]) -> dict[int, Answer]:
+        saved = self.checkpoints.read(name) if self.checkpoints else {}
+        return {
+            position: from_parts(get_type_hints(function)["return"], parts)
+            for position, parts in saved.items()
+        }
+
+    @contextmanager
+    def _saving(self, name: str) -> Iterator[Receiver]:
+        """Yield a function that saves a result in the background, so that no task waits for it."""
+        writes: deque[Future[None]] = deque()
+
+        def save(position: int, result: object) -> None:
+            while writes and writes[0].done():
+                writes.popleft().result()  # Storage that fails ends the work now, not at its end.
+            if self.checkpoints:
+                writes.append(pool.submit(self.checkpoints.write, name, position, to_parts(result)))
+
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            yield save
+        for write in writes:
+            write.result()

@@ -3,12 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import adjusted_rand_score
 
 from raypipe.data.cohort import Outcomes
 from raypipe.embedding.interface import Guidance
 from raypipe.embedding.maui import method as maui
 from raypipe.errors import InputError
+from raypipe.evaluation.guided_search import guided
 from raypipe.execution.work import Work
 from raypipe.storage.artifacts import Checkpoints, fingerprint
 from raypipe.storage.location import Location
@@ -35,6 +37,20 @@ def outcomes():
     return Outcomes(pd.DataFrame({"known": SUBTYPES}), {"OS": endpoint}, [], ["known"])
 
 
+def guided_fit(cohort, settings):
+    return maui.fit(
+        cohort, settings, Work(), guided(cohort, Guidance(outcomes()), settings, Work())
+    )
+
+
+def test_a_fit_leaves_the_callers_torch_generator_alone():
+    before = torch.get_rng_state()
+
+    maui.fit(COHORT, settings_of(maui={"max_epochs": 1}), Work())
+
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_the_papers_protocol_has_the_papers_sizes_and_finds_the_subtypes():
     options = {"protocol": "paper", "maui": {"max_epochs": 20}}
 
@@ -48,7 +64,7 @@ def test_the_papers_protocol_has_the_papers_sizes_and_finds_the_subtypes():
 def test_only_a_fit_to_noise_is_called_no_better_than_the_mean():
     noise = cohort_of(a=np.random.default_rng(0).normal(size=(90, 200)))
 
-    assert "no better than" in maui.fit(noise, settings_of(), Work()).warnings[0]
+    assert "no better than" in str(maui.fit(noise, settings_of(), Work()).warnings[0])
     assert maui.fit(COHORT, settings_of(), Work()).warnings == []
 
 
@@ -82,7 +98,7 @@ def test_smoothing_joins_patients_with_mutations_in_one_module():
 def test_the_search_over_alpha_takes_the_lowest_that_is_nearly_best():
     settings = settings_of(maui={"smoothing": "c_index", "max_epochs": 5})
 
-    fit = maui.fit(modules(), settings, Work(), Guidance(outcomes()))
+    fit = guided_fit(modules(), settings)
 
     table = fit.tables["maui_guided_search"]
     best = table.loc[table["c_index"].idxmax()]
@@ -93,7 +109,7 @@ def test_the_search_over_alpha_takes_the_lowest_that_is_nearly_best():
 def test_the_grid_is_won_by_the_best_compound_score():
     grid = {"search": "compound", "grid_hidden": [16], "grid_factors": [1, 4], "max_epochs": 5}
 
-    fit = maui.fit(COHORT, settings_of(maui=grid), Work(), Guidance(outcomes()))
+    fit = guided_fit(COHORT, settings_of(maui=grid))
 
     table = fit.tables["maui_guided_search"]
     expected = table[["auc", "ami", "minus_log10_p", "c_index"]].sum(axis=1) / 4

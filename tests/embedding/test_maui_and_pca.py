@@ -87,6 +87,6 @@ def test_a_constant_assay_is_named_and_no_varying_one_is_an_error(method):
     flat, module, settings = np.full((20, 5), 0.1), embedding(method), settings_of(method=method)
     cohort = cohort_of(flat=flat, other=np.random.default_rng(0).normal(size=(20, 5)))
 
-    assert "assay flat" in module.fit(cohort, settings, Work()).warnings[0]
+    assert "assay flat" in str(module.fit(cohort, settings, Work()).warnings[0])
     with pytest.raises(InputError, match="nothing to embed"):
         module.fit(cohort_of(flat=flat), settings, Work())

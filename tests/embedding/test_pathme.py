@@ -12,9 +12,8 @@ from raypipe.config.study import load_study
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import simulate
-from raypipe.embedding import stage as embed
+from raypipe.embedding.interface import Embedding
 from raypipe.embedding.pathme import method as pathme
-from raypipe.embedding.pathme import method as pathme_search
 from raypipe.embedding.pathme import training as autoencoder_training
 from raypipe.embedding.pathme.tasks import PathwayData
 from raypipe.embedding.pathme.training import start
@@ -45,8 +44,8 @@ def values_of(cohort):
 
 def labels(cohort, settings=QUICK):
     embedded = pathme.transform(pathme.fit(cohort, settings, Work()).model, values_of(cohort))
-    parts = embed.parts_of(cohort.samples, embedded)
-    return cluster.run({"embedding": parts}, settings, Work())["clusters"]["cluster"]
+    inputs = cluster.Inputs(Embedding.of(cohort.samples, embedded))
+    return cluster.run(inputs, settings, Work()).clusters["cluster"]
 
 
 def with_values(cohort, name, values):
@@ -132,10 +131,10 @@ def test_the_search_scores_the_mean_of_all_folds_and_picks_the_lowest(cohort, mo
         rates = np.array([job.settings.learning_rate for job in jobs])
         return np.column_stack([rates * np.resize([2, 2, 2, 2, -3], len(jobs)), 0 * rates + 7])
 
-    monkeypatch.setattr(pathme_search, "fit_all", known_losses)
+    monkeypatch.setattr(pathme, "cross_validate", known_losses)
     settings = Settings(protocol="paper", pathme={"evaluations": 12})
 
-    chosen, table = pathme_search.choose(PathwayData.of(cohort, settings), Work())
+    chosen, table = pathme.choose(PathwayData.of(cohort, settings), Work())
 
     assert table.groupby("study").size().to_dict() == dict.fromkeys(cohort.pathways, 12)
     np.testing.assert_allclose(table["loss"], table["learning_rate"])
@@ -146,8 +145,8 @@ def test_the_search_scores_the_mean_of_all_folds_and_picks_the_lowest(cohort, mo
 
 def test_folds_hold_out_disjoint_samples_and_widths_span_the_papers_range(cohort):
     problem = PathwayData.of(cohort, Settings())
-    name, assays = next(iter(problem.pathways)), problem.scaling["assays"]
-    point = pathme_search.usual_point(assays)
+    name, assays = next(iter(problem.pathways)), problem.scaling.assays
+    point = pathme.usual_point(assays)
 
     jobs = problem.cross_validation(name, point)
 
@@ -180,6 +179,6 @@ def test_fits_that_are_not_finite_or_no_better_than_the_mean_are_named(cohort, m
     fit = pathme.fit(replace(broken, pathways={**broken.pathways, **bad}), QUICK, Work())
 
     assert fit.model["pathways"] == list(cohort.pathways)
-    assert "2 pathway(s) are left out" in fit.warnings[0]
+    assert "2 pathway(s) are left out" in str(fit.warnings[0])
     with pytest.raises(FitError, match="better than their mean"):
         pathme.fit(replace(broken, pathways=bad), QUICK, Work())

@@ -7,10 +7,10 @@ from raypipe.config import Settings
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.embedding import stage as embed
+from raypipe.embedding.interface import Embedding
 from raypipe.execution.work import Work
 from raypipe.storage.artifacts import Artifact, fingerprint
 from raypipe.storage.location import Location
-from raypipe.storage.records import unnest
 
 BRIEF = {"pathme": {"evaluations": 3, "max_epochs": 2}, "maui": {"evaluations": 1, "max_epochs": 3}}
 SEARCHES = {"searching settings": "pathme", "maui's sizes": "maui"}
@@ -35,24 +35,25 @@ def smaller(cohort):
 @pytest.fixture(scope="module")
 def earlier(smaller, tmp_path_factory):
     stored = Artifact(Location.of(tmp_path_factory.mktemp("earlier")), "embedding", "key")
-    stored.write(embedded(smaller)[0], {})
-    return stored.read()
+    first = embedded(smaller)[0]
+    stored.write(first.to_parts(), {"settings": first.settings})
+    return stored.load(Embedding)
 
 
 def embedded(cohort, earlier=None, **changes):
     """Return the embedding as a refresh would hand it on, and the methods that searched."""
     settings, names = Settings(**BRIEF | changes), set()
-    inputs = {"cohort": cohort.to_parts()} | ({"earlier": earlier} if earlier else {})
-    parts = embed.run(inputs, settings, Work(progress=lambda name, *_: names.add(name)))
+    work = Work(progress=lambda name, *_: names.add(name))
+    fitted = embed.run(embed.Inputs(cohort, earlier=earlier), settings, work)
     searched = {method for name, method in SEARCHES.items() if name in names}
-    return parts | {"settings": settings.model_dump(mode="json")}, searched
+    return replace(fitted, settings=settings.model_dump(mode="json")), searched
 
 
 def test_the_same_cohort_gets_the_same_model_without_a_search(smaller, earlier):
     again, searched = embedded(smaller, earlier)
 
     assert not searched
-    assert fingerprint(unnest("model", again)) == fingerprint(unnest("model", earlier))
+    assert fingerprint(again.model) == fingerprint(earlier.model)
 
 
 def test_winners_pass_through_a_chain_of_refreshes_to_new_pathways_and_assays(cohort, earlier):
@@ -61,8 +62,10 @@ def test_winners_pass_through_a_chain_of_refreshes_to_new_pathways_and_assays(co
     third, searched_third = embedded(cohort, second)
 
     assert (searched_first, searched_second, searched_third) == (set(), set(), {"maui"})
-    assert first["model/maui/recipe"] == earlier["model/maui/recipe"]
-    before, after = (parts["tables/pathways"].set_index("pathway") for parts in (earlier, third))
+    assert first.model["maui/recipe"] == earlier.model["maui/recipe"]
+    before, after = (
+        one.findings.tables["pathways"].set_index("pathway") for one in (earlier, third)
+    )
     columns = ["learning_rate", "batch_size", "width_expression", "epochs"]
     pd.testing.assert_frame_equal(after.loc[before.index, columns], before[columns])
     assert list(after.index) == list(cohort.pathways)

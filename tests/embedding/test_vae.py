@@ -147,8 +147,8 @@ def test_encoding_equals_the_trained_mean_path():
 def test_training_stops_soon_after_its_best_epoch():
     result = maui_fitting.validate(problem(), RECIPE._replace(epochs=500), 0)
 
-    assert RECIPE.warm_up < result["epoch"] == len(result["history"]) - PATIENCE < 400
-    assert result["gain"] > 0
+    assert RECIPE.warm_up < result.epoch == len(result.history) - PATIENCE < 400
+    assert result.gain > 0
 
 
 def test_a_loss_that_is_not_finite_is_an_error():
@@ -164,7 +164,7 @@ def test_a_loss_that_is_not_finite_is_an_error():
 def test_a_gpu_gives_the_cpus_losses():
     recipe = RECIPE._replace(from_components=True)
     cpu, gpu = (
-        maui_fitting.validate(problem(), recipe, 0, device)["loss"] for device in ("cpu", "cuda")
+        maui_fitting.validate(problem(), recipe, 0, device).loss for device in ("cpu", "cuda")
     )
 
     assert gpu == pytest.approx(cpu, rel=1e-2)

@@ -23,7 +23,8 @@ def start(small_study, brief, tmp_path):
     drivers = []
 
     def run(environment=os.environ, **settings):
-        arguments = command("run", small_study, "--out", tmp_path, **brief, **settings)
+        settings = {"engine": "ray", **brief, **settings}
+        arguments = command("run", small_study, "--out", tmp_path, **settings)
         drivers.append(launch(arguments, env=environment))
         return drivers[-1]
 
@@ -108,5 +109,5 @@ def test_impossible_requests_are_errors_and_leave_the_caller_able_to_start_again
     before = dict(os.environ)
     for _ in range(2):
         with pytest.raises(ClusterError, match="100000000 MiB of memory"):
-            raypipe.run(small_study, tmp_path, quiet=True, stack_memory_mb=10**8)
+            raypipe.run(small_study, tmp_path, quiet=True, engine="ray", stack_memory_mb=10**8)
     assert dict(os.environ) == before

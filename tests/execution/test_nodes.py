@@ -24,9 +24,9 @@ PROBE = """
 import json, time, ray, threadpoolctl
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
-from raypipe.distributed.session import ray_session
-from raypipe.distributed.tasks import RayEngine
-from raypipe.stages.work import Work
+from raypipe.execution.ray.actors import ray_session
+from raypipe.execution.ray.tasks import RayEngine
+from raypipe.execution.work import Work
 
 def where(shared, item, device):
     import numpy, threadpoolctl

@@ -1,20 +1,27 @@
+import threading
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
-from raypipe.embedding.interface import Interval, ask
+from raypipe.errors import StorageError
 from raypipe.execution.work import Work
 from raypipe.storage.artifacts import Checkpoints
 from raypipe.storage.location import Location
 
 
+class Number(NamedTuple):
+    value: np.ndarray
+
+
 def test_finished_tasks_are_not_redone_but_damaged_ones_are(tmp_path):
     work, calls = Work(checkpoints=Checkpoints(Location.of(tmp_path), "tasks")), []
 
-    def square(failing, item, device):
+    def square(failing, item, device) -> Number:
         calls.append(item)
         if item == failing:
             raise MemoryError
-        return {"square": np.array([item**2])}
+        return Number(np.array([item**2]))
 
     with pytest.raises(MemoryError):
         work.map("squares", square, 3, range(5))
@@ -23,34 +30,53 @@ def test_finished_tasks_are_not_redone_but_damaged_ones_are(tmp_path):
     results = work.map("squares", square, None, range(5))
 
     assert calls == [0, 1, 2, 3, 1, 3, 4]
-    assert [result["square"][0] for result in results] == [0, 1, 4, 9, 16]
+    assert [result.value[0] for result in results] == [0, 1, 4, 9, 16]
 
 
 def test_a_search_resumes_from_its_last_round(tmp_path):
     work, calls = Work(checkpoints=Checkpoints(Location.of(tmp_path), "tasks")), []
 
-    def count(failing, item, state, _):
-        now = (state or {"round": 0})["round"] + 1
-        calls.append((item, now))
-        if (item, now) == failing:
+    def double(failing, proposal, _) -> Number:
+        calls.append(proposal)
+        if proposal == failing:
             raise MemoryError
-        return {"round": now, "done": now == 2}
+        return Number(np.array(2 * proposal))
+
+    proposers = [lambda done, n=n: int(done[-1].value) if done else n for n in (1, 5)]
 
     with pytest.raises(MemoryError):
-        work.search("counting", count, ("b", 2), "ab", rounds=2)
-    states = work.search("counting", count, None, "ab", rounds=2)
+        work.search("doubling", double, 10, proposers, rounds=2)
+    rounds = work.search("doubling", double, None, proposers, rounds=2)
 
-    assert calls == [("a", 1), ("a", 2), ("b", 1), ("b", 2), ("b", 2)]
-    assert states == [{"round": 2, "done": True}] * 2
+    assert calls == [1, 2, 5, 10, 10]
+    assert [[int(one.value) for one in search] for search in rounds] == [[2, 4], [10, 20]]
 
 
-def test_proposals_follow_the_history_and_nothing_else():
-    space = {"x": Interval(0.0, 1.0)}
-    history = [{"x": x, "loss": abs(x - 0.2)} for x in np.linspace(0, 1, 30).tolist()]
-    history[-1]["loss"] = float("nan")
+def test_no_task_waits_for_a_checkpoint_and_all_are_saved_in_the_end(tmp_path):
+    last_task_ran = threading.Event()
 
-    proposals = ask(space, history, 5, seed=1)
+    class Slow(Checkpoints):
+        def write(self, *arguments):
+            assert last_task_ran.wait(30)
+            super().write(*arguments)
 
-    assert proposals == ask(space, history, 5, seed=1)
-    assert len({point["x"] for point in proposals}) == 5
-    assert np.median([abs(point["x"] - 0.2) for point in proposals]) < 0.15
+    def task(_, item, device) -> Number:
+        if item == 19:
+            last_task_ran.set()
+        return Number(np.array(item))
+
+    Work(checkpoints=Slow(Location.of(tmp_path), "tasks")).map("numbers", task, None, range(20))
+
+    assert len(list(tmp_path.rglob("*.parquet"))) == 20
+
+
+def test_a_checkpoint_that_cannot_be_written_is_an_error(tmp_path):
+    class Full(Checkpoints):
+        def write(self, *arguments):
+            raise StorageError("No space left")
+
+    def task(_, item, device) -> Number:
+        return Number(np.array(item))
+
+    with pytest.raises(StorageError, match="No space"):
+        Work(checkpoints=Full(Location.of(tmp_path), "tasks")).map("numbers", task, None, [1])

@@ -1,8 +1,8 @@
 """maui (Ronen et al. 2019): the latent factors of a variational autoencoder over all assays."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,105 +14,33 @@ from raypipe.embedding.interface import (
     Embedded,
     Fit,
     Guidance,
-    Interval,
     Reader,
-    ask,
     check_supervision,
     reusable,
     target_of,
 )
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui.encoder import HELD_OUT, HISTORY, Recipe, TrainingData
-from raypipe.embedding.maui.smoothing import apply_smoothing, check_network, fit_smoothing
-from raypipe.embedding.pca import Inputs, default_limits
-from raypipe.embedding.targets import Target
+from raypipe.embedding.maui.smoothing import Smoothing, check_network
+from raypipe.embedding.pca import Preprocessing, default_limits
+from raypipe.embedding.search import (
+    Evaluation,
+    Interval,
+    Point,
+    Proposal,
+    Score,
+    Study,
+    minimise,
+    round_sizes,
+)
 from raypipe.errors import InputError
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
+from raypipe.notes import note
 from raypipe.stats.seeds import derive_seed
-from raypipe.storage.records import Stored, nest, unnest
+from raypipe.storage.records import Parts, Record, Stored, nest, unnest
 
 GIVES = "the latent factors of a variational autoencoder"
 NEEDS_PATHWAYS, PAPER_CLUSTERER = False, "kmeans"
-
-_PER_ROUND = 4
-_MARGIN = 0.02
-
-
-class Choice(NamedTuple):
-    """The best recipe, cut to its best epoch, with its validation and every evaluation made."""
-
-    recipe: Recipe
-    gain: float
-    history: np.ndarray
-    evaluations: pd.DataFrame
-
-
-class _Search(NamedTuple):
-    problem: TrainingData
-    first: Recipe
-    settings: Settings
-    budget: int
-
-
-def choose(
-    problem: TrainingData, first: Recipe, budget: int, settings: Settings, work: Work
-) -> Choice:
-    """Validate the `first` recipe, then `budget` others of sizes that Optuna proposes."""
-    search = _Search(problem, first, settings, budget if _ranges(first, settings) else 0)
-    if search.budget:
-        rounds = -(-budget // _PER_ROUND)
-        (state,) = work.search("maui's sizes", _step, search, [None], rounds=rounds)
-    else:
-        state = _step(search, None, None, work)
-    best = _best(state["evaluations"])
-    recipe = first._replace(**{name: best[name] for name in ("hidden", "factors", "epochs")})
-    table = pd.DataFrame({**one, "chosen": one is best} for one in state["evaluations"])
-    return Choice(recipe, best["gain"], state["history"], table)
-
-
-def _best(evaluations: list[dict[str, Any]]) -> dict[str, Any]:
-    """Keep the first sizes unless others are clearly better, so that seeds seldom disagree."""
-    first, lowest = evaluations[0], min(evaluations, key=lambda one: one["loss"])
-    return lowest if first["loss"] - lowest["loss"] > _MARGIN * abs(first["gain"]) else first
-
-
-def _ranges(first: Recipe, settings: Settings) -> dict[str, Interval]:
-    """Return the bounds of each size that the user has not fixed."""
-    ranges = {
-        "hidden": Interval(max(1, first.hidden // 2), 2 * first.hidden, log=True),
-        "factors": Interval(max(1, first.factors // 2), 2 * first.factors, log=True),
-    }
-    return {name: ends for name, ends in ranges.items() if getattr(settings.maui, name) is None}
-
-
-def _step(search: _Search, item: None, state: Result | None, work: Work) -> Result:
-    state = state or {"evaluations": [], "round": 0}
-    evaluations = list(state["evaluations"])
-    count = min(_PER_ROUND, search.budget - _PER_ROUND * state["round"])
-    recipes = ([] if evaluations else [search.first]) + _propose(search, evaluations, count)
-    results = work.map("maui's epochs", _validate, search, recipes)
-    for recipe, result in zip(recipes, results, strict=True):
-        tried = {"hidden": recipe.hidden, "factors": recipe.factors, "epochs": result["epoch"]}
-        evaluations.append({**tried, "loss": result["loss"], "gain": result["gain"]})
-        if _best(evaluations) is evaluations[-1]:
-            state = state | {"history": result["history"]}
-    done = len(evaluations) > search.budget
-    return state | {"evaluations": evaluations, "round": state["round"] + 1, "done": done}
-
-
-def _propose(search: _Search, evaluations: list[dict[str, Any]], count: int) -> list[Recipe]:
-    if count == 0:
-        return []
-    space = _ranges(search.first, search.settings)
-    seed = derive_seed(search.settings.seed, "maui", "search")
-    return [search.first._replace(**sizes) for sizes in ask(space, evaluations, count, seed)]
-
-
-def _validate(search: _Search, recipe: Recipe, device: str) -> Result:
-    from raypipe.embedding.maui.training import validate  # Only a worker imports torch.
-
-    return validate(search.problem, recipe, search.settings.seed, device)
-
 
 PAPER = Recipe(
     hidden=1100,
@@ -131,6 +59,63 @@ _SMALL_BATCHES_UP_TO, _MOST_GROWTH = 2000, 4
 _SEARCH_TABLES = ("maui_search", "maui_validation")
 _MIN_GAIN = 0.1
 """In nats per sample, over predicting the mean."""
+
+_PER_ROUND = 4
+_MARGIN = 0.02
+
+
+@dataclass(frozen=True)
+class MauiModel(Record):
+    """A fitted maui.
+
+    Attributes
+    ----------
+    vae
+        The network's arrays, as `encoder.freeze` names them.
+    candidates
+        How many models an outcome chose this one from, if a search was guided by one.
+    """
+
+    smoothing: Smoothing
+    preprocessing: Preprocessing
+    vae: Mapping[str, np.ndarray]
+    recipe: Recipe | None = None
+    candidates: int | None = None
+
+    def standardise(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return the smoothed and standardised assays side by side, with NaN for gaps."""
+        return self.preprocessing.standardise(self.smoothing.apply(values))
+
+    def to_parts(self) -> Parts:
+        """Return the parts, under the names that they have in every storage format."""
+        parts = self.smoothing.to_parts() | self.preprocessing.to_parts() | nest("vae", self.vae)
+        known = {"recipe": self.recipe and self.recipe._asdict(), "candidates": self.candidates}
+        return parts | {name: value for name, value in known.items() if value}
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
+        return cls(
+            Smoothing.from_parts(parts),
+            Preprocessing.from_parts(parts),
+            unnest("vae", parts),
+            Recipe(**parts["recipe"]) if "recipe" in parts else None,
+            parts.get("candidates"),
+        )
+
+
+class Choice(NamedTuple):
+    """The best recipe, cut to its best epoch, with its validation and every evaluation made."""
+
+    recipe: Recipe
+    history: np.ndarray
+    evaluations: pd.DataFrame
+
+
+class _Trained(NamedTuple):
+    vae: dict[str, np.ndarray]
+    history: np.ndarray
+    baseline: float
 
 
 def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None:
@@ -162,32 +147,20 @@ def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None
 
 def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNGUIDED) -> Fit:
     """Learn the factors from the assays, with the settings that outcomes choose if so asked."""
-    model, tables = reusable(guidance.earlier, "maui", settings)
-    outcome = target_of(guidance.outcomes, settings)
-    if (candidates := guidance.candidates) is None:
-        return _fit(cohort, outcome, settings, work, model, tables)
-    found = _fit(cohort, outcome, winner(candidates, settings), work, model, tables)
-    tables = found.tables | {"maui_guided_search": candidates}
-    return Fit(found.model | {"candidates": len(candidates)}, tables, found.warnings)
-
-
-def _fit(
-    cohort: Cohort,
-    outcome: Target | None,
-    settings: Settings,
-    work: Work,
-    earlier: Stored,
-    searches: Mapping[str, pd.DataFrame],
-) -> Fit:
-    smoothing, cohort = fit_smoothing(cohort, float(settings.maui.smoothing))
-    inputs = Inputs.fit(cohort, _limits(cohort, settings))
+    earlier, searches = reusable(guidance.earlier, "maui", settings)
+    outcome, candidates = target_of(guidance.outcomes, settings), guidance.candidates
+    if candidates is not None:
+        settings = winner(candidates, settings)
+    smoothing = Smoothing.fit(cohort, float(settings.maui.smoothing))
+    cohort = smoothing.smoothed(cohort)
+    inputs = Preprocessing.fit(cohort, _limits(cohort, settings))
     problem = problem_of(inputs, cohort.values)
     recipe = _recipe(inputs, len(cohort.samples), settings)
     tables = {"assay_weights": inputs.table()}
     budget = settings.maui.evaluations
     budget = settings.preset.maui_evaluations if budget is None else budget
     if "maui_search" in searches:
-        recipe = Recipe(**earlier["recipe"])
+        recipe = MauiModel.from_parts(earlier).recipe or recipe
         tables |= {name: searches[name].assign(reused=True) for name in _SEARCH_TABLES}
     elif budget or not settings.preset.published_maui:
         choice = choose(problem, recipe, budget, settings, work)
@@ -196,49 +169,102 @@ def _fit(
     (result,) = work.map(
         "maui", _train, problem._replace(outcome=outcome), [(recipe, settings.seed)]
     )
-    history = _epochs(result["history"]).drop(columns=HELD_OUT)
+    history = _epochs(result.history).drop(columns=HELD_OUT)
     warnings = inputs.warnings(cohort)
-    gain = result["baseline"] - history["reconstruction"].iloc[-1]
+    gain = result.baseline - history["reconstruction"].iloc[-1]
     if (search := tables.get("maui_search")) is not None:
         gain = search["gain"][search["chosen"]].item()
     if gain < _MIN_GAIN:
-        warnings.append(
-            "maui predicts the assays no better than their mean does, so its factors may be noise."
-        )
-    model = {**smoothing, **inputs.to_model(), **nest("vae", unnest("vae", result))}
-    return Fit(model | {"recipe": recipe._asdict()}, tables | {"maui_training": history}, warnings)
+        warnings.append(note("maui_no_better_than_mean"))
+    model = MauiModel(smoothing, inputs, result.vae, recipe)
+    tables["maui_training"] = history
+    if candidates is not None:
+        model, tables["maui_guided_search"] = replace(model, candidates=len(candidates)), candidates
+    return Fit(model.to_parts(), tables, warnings)
 
 
-def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+def transform(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
     """Return the rectified mean of each sample's factors."""
-    fused = Inputs.from_model(model).fuse(apply_smoothing(model, values))
-    scores, profiles = maui.encode(unnest("vae", model), fused)
+    fitted = MauiModel.from_parts(model)
+    fused = fitted.preprocessing.fusion.fuse(fitted.standardise(values))
+    scores, profiles = maui.encode(fitted.vae, fused)
     return Embedded([f"LF{i + 1}" for i in range(scores.shape[1])], scores, profiles)
 
 
-def columns(model: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def columns(model: Stored) -> dict[str, np.ndarray]:
     """Return the features that the model reads."""
-    return Inputs.from_model(model).columns
+    return Preprocessing.from_parts(model).columns
 
 
-def reader(model: Mapping[str, Any]) -> Reader:
+def reader(model: Stored) -> Reader:
     """Return the encoder as attributions need it."""
     from raypipe.embedding.deep_shap import FactorNetwork
 
-    inputs = Inputs.from_model(model)
-    network = FactorNetwork.of_vae(inputs.fusion, unnest("vae", model))
-    return Reader(
-        "factor", len(network.second), inputs.columns, partial(_smoothed, model, inputs), network
+    fitted = MauiModel.from_parts(model)
+    network = FactorNetwork.of_vae(fitted.preprocessing.fusion, fitted.vae)
+    return Reader("factor", len(network.second), columns(model), fitted.standardise, network)
+
+
+def choose(
+    problem: TrainingData, first: Recipe, budget: int, settings: Settings, work: Work
+) -> Choice:
+    """Validate the `first` recipe, then `budget` others of sizes that the search proposes."""
+    shared, start = (
+        (problem, first, settings.seed),
+        {"hidden": first.hidden, "factors": first.factors},
     )
+    space = {
+        name: Interval(max(1, size // 2), 2 * size, log=True)
+        for name, size in start.items()
+        if getattr(settings.maui, name) is None
+    }
+    study = Study("maui", space, derive_seed(settings.seed, "maui", "search"), start)
+    if budget and space:
+        sizes = round_sizes(budget, _PER_ROUND)
+        sizes[0] += 1
+        (evaluations,) = minimise(
+            "maui's sizes", _score_round, shared, [[study]], sizes, work
+        ).values()
+    else:
+        evaluations = [Evaluation(start, *_score_round(shared, [Proposal("maui", start)], work))]
+    best = _best(evaluations)
+    table = pd.DataFrame(
+        {**start, **point, "epochs": score.epochs, "loss": score.loss, "gain": score.gain}
+        for point, score in evaluations
+    )
+    table["chosen"] = [one is best for one in evaluations]
+    recipe = _resized(first, best.point)._replace(epochs=best.score.epochs)
+    return Choice(recipe, np.array(best.score.history), table)
 
 
-def _smoothed(
-    model: Mapping[str, Any], inputs: Inputs, values: Mapping[str, np.ndarray]
-) -> np.ndarray:
-    return inputs.standardise(apply_smoothing(model, values))
+def _best(evaluations: Sequence[Evaluation]) -> Evaluation:
+    """Keep the first sizes unless others are clearly better, so that seeds seldom disagree."""
+    first, lowest = evaluations[0], min(evaluations, key=lambda one: one.score.loss)
+    is_clear = first.score.loss - lowest.score.loss > _MARGIN * abs(first.score.gain)
+    return lowest if is_clear else first
 
 
-def problem_of(inputs: Inputs, values: Mapping[str, np.ndarray]) -> TrainingData:
+def _resized(recipe: Recipe, point: Point) -> Recipe:
+    hidden, factors = point.get("hidden", recipe.hidden), point.get("factors", recipe.factors)
+    return recipe._replace(hidden=int(hidden), factors=int(factors))
+
+
+def _score_round(
+    shared: tuple[TrainingData, Recipe, int], proposals: Sequence[Proposal], work: Work
+) -> list[Score]:
+    problem, first, seed = shared
+    recipes = [(_resized(first, proposal.point), seed) for proposal in proposals]
+    return work.map("maui's epochs", _validate, problem, recipes)
+
+
+def _validate(problem: TrainingData, item: tuple[Recipe, int], device: str) -> Score:
+    from raypipe.embedding.maui.training import validate  # Only a worker imports torch.
+
+    found = validate(problem, *item, device)
+    return Score(found.loss, found.epoch, found.gain, found.history.tolist())
+
+
+def problem_of(inputs: Preprocessing, values: Mapping[str, np.ndarray]) -> TrainingData:
     """Return samples as the autoencoder reads and predicts them."""
     standard = inputs.standardise(values)
     binary = np.repeat([scaler.binary for scaler in inputs.scalers.values()], inputs.fusion.widths)
@@ -246,7 +272,7 @@ def problem_of(inputs: Inputs, values: Mapping[str, np.ndarray]) -> TrainingData
     return TrainingData(inputs.fusion.fuse(standard), targets, binary, inputs.fusion.widths)
 
 
-def _recipe(inputs: Inputs, n_samples: int, settings: Settings) -> Recipe:
+def _recipe(inputs: Preprocessing, n_samples: int, settings: Settings) -> Recipe:
     """Return the paper's model or one sized to the cohort, with what the user has fixed."""
     options, recipe = settings.maui, PAPER
     if not settings.preset.published_maui:
@@ -266,21 +292,18 @@ def _limits(cohort: Cohort, settings: Settings) -> dict[str, int]:
     limits, asked = default_limits(cohort), settings.maui.max_features
     if settings.preset.published_maui:
         limits = {
-            name: PAPER_GENES if assay.kind == "expression" else PAPER_OTHER_FEATURES
+            name: PAPER_GENES if assay.traits.transcriptome else PAPER_OTHER_FEATURES
             for name, assay in cohort.assays.items()
         }
     return dict.fromkeys(limits, asked) if isinstance(asked, int) else limits | (asked or {})
 
 
-def _train(problem: TrainingData, item: tuple[Recipe, int], device: str) -> Result:
-    from raypipe.embedding.maui import training as maui_fitting  # `transform` needs no torch.
+def _train(problem: TrainingData, item: tuple[Recipe, int], device: str) -> _Trained:
+    from raypipe.embedding.maui import training
 
-    projection, trained = maui_fitting.fit(problem, *item, device)
-    return {
-        **nest("vae", maui.freeze(problem, projection, trained.model.to_arrays())),
-        "history": trained.history,
-        "baseline": trained.baseline,
-    }
+    projection, trained = training.fit(problem, *item, device)
+    vae = maui.freeze(problem, projection, trained.model.to_arrays())
+    return _Trained(vae, trained.history, trained.baseline)
 
 
 def _epochs(history: np.ndarray) -> pd.DataFrame:
@@ -296,7 +319,7 @@ def winner(candidates: pd.DataFrame, settings: Settings) -> Settings:
     return unguided(settings, {**sizes, "smoothing": float(row["smoothing"])})
 
 
-def unguided(settings: Settings, candidate: dict[str, Any]) -> Settings:
+def unguided(settings: Settings, candidate: Mapping[str, object]) -> Settings:
     """Return the settings of one candidate of a search that outcomes guide."""
     return settings.model_copy(
         update={

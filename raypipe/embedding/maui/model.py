@@ -18,6 +18,12 @@ from torch.nn import functional
 from raypipe.embedding.maui.encoder import NORM_EPSILON
 from raypipe.stats.pca import noise_edge
 
+_SHIFT = 1.5
+"""A factor starts this many standard deviations above zero, so that ReLU cuts off few samples."""
+
+_MIN_SCALE = 0.08
+_MAX_BERNOULLI_VARIANCE = 0.25
+
 
 class Batch(NamedTuple):
     """Samples in rows: the encoder's `inputs`, and the features that the decoder must predict.
@@ -73,12 +79,19 @@ def sample(mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
     return (mean + (log_variance / 2).exp() * noise).relu()
 
 
+class _Linear(nn.Linear):
+    """A layer that starts at zero, and so draws nothing from the caller's torch generator."""
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+
 class Normalised(nn.Module):
     """A linear layer followed by batch normalisation."""
 
     def __init__(self, n_inputs: int, n_outputs: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(n_inputs, n_outputs, bias=False)
+        self.linear = _Linear(n_inputs, n_outputs, bias=False)
         self.norm = nn.BatchNorm1d(n_outputs, NORM_EPSILON)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -120,7 +133,7 @@ class Decoder(nn.Module):
 
 
 class VAE(nn.Module):
-    """The encoder and the decoder."""
+    """The encoder and the decoder. Its matrices are zero until `start_at_random` draws them."""
 
     def __init__(
         self, n_inputs: int, hidden: int, factors: int, n_continuous: int, n_binary: int
@@ -152,13 +165,6 @@ class VAE(nn.Module):
             kl_divergence(mean, log_variance),
             mean,
         )
-
-
-_SHIFT = 1.5
-"""A factor starts this many standard deviations above zero, so that ReLU cuts off few samples."""
-
-_MIN_SCALE = 0.08
-_MAX_BERNOULLI_VARIANCE = 0.25
 
 
 def baseline(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -210,7 +216,7 @@ def start_at_components(model: VAE, batch: Batch, slopes: np.ndarray, binary: np
     """Turn a randomly started model into factor analysis with these `slopes` on its inputs.
 
     The inputs must be principal components. Each passes a hidden layer unchanged, through two
-    units, as u = ReLU(u) − ReLU(−u). The other units keep their random inputs and start unheard.
+    units, as u = ReLU(u) − ReLU(−u). The other units keep their random inputs, with no output yet.
     """
     encoder, decoder, device = model.encoder, model.decoder, batch.inputs.device
     count = min(model.factors, batch.inputs.shape[1], decoder.continuous_weight.shape[1] // 2)
@@ -238,7 +244,7 @@ def start_at_components(model: VAE, batch: Batch, slopes: np.ndarray, binary: np
 
 
 def _route(layer: Normalised, weights: Tensor) -> None:
-    """Let the layer's first units hear its first inputs through `weights`, and nothing else."""
+    """Connect the layer's first units to its first inputs by `weights`, and to nothing else."""
     _connect(layer.linear.weight[: len(weights)], weights)
 
 

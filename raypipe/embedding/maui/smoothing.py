@@ -6,8 +6,8 @@ with columns that sum to 1. A gene without neighbours keeps its value.
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.errors import InputError
+from raypipe.storage.records import Parts, Record, Stored
 
 TOLERANCE = 1e-5
 _BLOCK = 64
@@ -70,32 +71,45 @@ def check_network(cohort: Cohort) -> None:
     _networks(cohort)
 
 
-def fit_smoothing(cohort: Cohort, alpha: float) -> tuple[dict[str, Any], Cohort]:
-    """Return what `apply_smoothing` needs, and the cohort with its mutations smoothed."""
-    networks = _networks(cohort) if alpha else {}
-    model = {
-        "smoothing": alpha,
-        "smoothed": list(networks),
-        **{f"edges{position}": edges for position, edges in enumerate(networks.values())},
-    }
-    values = apply_smoothing(model, {name: one.values for name, one in cohort.assays.items()})
-    assays = {name: replace(one, values=values[name]) for name, one in cohort.assays.items()}
-    return model, replace(cohort, assays=assays)
+@dataclass(frozen=True)
+class Smoothing(Record):
+    """The `alpha` of `smooth`, and its `edges` for each assay that is smoothed."""
 
+    alpha: float
+    edges: dict[str, np.ndarray]
 
-def apply_smoothing(
-    model: Mapping[str, Any], values: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """Return the assays with those of mutations smoothed."""
-    return dict(values) | {
-        name: smooth(values[name], model[f"edges{position}"], model["smoothing"])
-        for position, name in enumerate(model["smoothed"])
-        if name in values
-    }
+    @classmethod
+    def fit(cls, cohort: Cohort, alpha: float) -> Self:
+        """Place the cohort's mutations in its network. An `alpha` of 0 smooths nothing."""
+        return cls(alpha, _networks(cohort) if alpha else {})
+
+    def apply(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the assays, with those of mutations smoothed."""
+        return {
+            name: smooth(matrix, self.edges[name], self.alpha) if name in self.edges else matrix
+            for name, matrix in values.items()
+        }
+
+    def smoothed(self, cohort: Cohort) -> Cohort:
+        """Return the cohort with its mutations smoothed."""
+        values = self.apply(cohort.values)
+        assays = {name: replace(one, values=values[name]) for name, one in cohort.assays.items()}
+        return replace(cohort, assays=assays)
+
+    def to_parts(self) -> Parts:
+        """Return the parts, under the names that they have in every storage format."""
+        edges = {f"edges{position}": one for position, one in enumerate(self.edges.values())}
+        return {"smoothing": self.alpha, "smoothed": list(self.edges), **edges}
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
+        edges = {name: parts[f"edges{position}"] for position, name in enumerate(parts["smoothed"])}
+        return cls(parts["smoothing"], edges)
 
 
 def _networks(cohort: Cohort) -> dict[str, np.ndarray]:
-    mutations = {name: one for name, one in cohort.assays.items() if one.kind == "mutations"}
+    mutations = {name: one for name, one in cohort.assays.items() if one.traits.binary}
     if cohort.network is None or not mutations:
         raise InputError(
             "maui.smoothing needs an assay of mutations and a protein network under "

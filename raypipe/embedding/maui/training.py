@@ -23,6 +23,7 @@ from raypipe.embedding.targets import SUPERVISION, Target, first_head, outcome_g
 from raypipe.errors import FitError
 from raypipe.stats.seeds import generator
 
+HELD_OUT_SHARE = 0.2
 PATIENCE = 5
 _MIN_GAIN = 0.05
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
@@ -35,7 +36,7 @@ class Trained(NamedTuple):
     Attributes
     ----------
     history
-        A row per epoch with the `maui.HISTORY` columns, in nats per sample. The held-out ones are
+        A row per epoch with the `HISTORY` columns, in nats per sample. The held-out ones are
         NaN during warm-up, and if no sample was held out.
     best_epoch
         From 1: the epoch after warm-up with the lowest held-out loss, or else the last.
@@ -47,6 +48,18 @@ class Trained(NamedTuple):
     history: np.ndarray
     best_epoch: int
     baseline: float
+
+
+class Validation(NamedTuple):
+    """The best `epoch`, its held-out `loss`, and the `history` of training.
+
+    `gain` is that epoch's held-out log likelihood less that of predicting the mean.
+    """
+
+    epoch: int
+    loss: float
+    gain: float
+    history: np.ndarray
 
 
 class Head:
@@ -117,7 +130,7 @@ def train(
             )
         scored = (math.nan, math.nan)
         if held_out is not None and (kl_weight == 1 or epoch == recipe.epochs):
-            _settle(model, batch.inputs, noise)
+            _freeze_norms(model, batch.inputs, noise)
             scored = score(model, held_out)
         history.append([kl_weight, *terms.tolist(), _active_factors(model), *scored])
         if math.isnan(scored[0]):
@@ -126,7 +139,7 @@ def train(
             best_epoch, best_loss = epoch, sum(scored)
         if epoch - best_epoch >= PATIENCE:
             break
-    _settle(model, batch.inputs, noise)
+    _freeze_norms(model, batch.inputs, noise)
     return Trained(model, np.array(history), best_epoch, _baseline_loss(batch, held_out or batch))
 
 
@@ -158,7 +171,7 @@ def _active_factors(model: VAE) -> int:
 
 
 @torch.no_grad()
-def _settle(model: VAE, inputs: Tensor, noise: Tensor) -> None:
+def _freeze_norms(model: VAE, inputs: Tensor, noise: Tensor) -> None:
     """Freeze each normalisation at the whole cohort's statistics, not at a lagging average."""
 
     def record(norm: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -174,30 +187,15 @@ def _settle(model: VAE, inputs: Tensor, noise: Tensor) -> None:
         hook.remove()
 
 
-HELD_OUT_SHARE = 0.2
-
-
-def validate(
-    problem: TrainingData, recipe: Recipe, seed: int, device: str = "cpu"
-) -> dict[str, Any]:
-    """Train without supervision and with a fifth of the samples held out, always the same fifth.
-
-    Returns
-    -------
-    The best ``epoch``, its held-out ``loss``, its ``gain`` in held-out log likelihood over
-    predicting the mean, and the ``history`` of training.
-    """
+def validate(problem: TrainingData, recipe: Recipe, seed: int, device: str = "cpu") -> Validation:
+    """Train without supervision and with a fifth of the samples held out, always the same fifth."""
     order = generator(seed, "maui", "split").permutation(len(problem.fused))
     cut = max(1, round(HELD_OUT_SHARE * len(order)))
     training, held_out = problem.rows(order[cut:]), problem.rows(order[:cut])
     _, trained = fit(training, recipe, seed, device, held_out=held_out)
     reconstruction, divergence = trained.history[trained.best_epoch - 1, -2:].tolist()
-    return {
-        "epoch": trained.best_epoch,
-        "loss": reconstruction + divergence,
-        "gain": trained.baseline - reconstruction,
-        "history": trained.history,
-    }
+    loss, gain = reconstruction + divergence, trained.baseline - reconstruction
+    return Validation(trained.best_epoch, loss, gain, trained.history)
 
 
 def fit(

@@ -1,14 +1,15 @@
 """A trained pathway encoder as plain arrays, which scores samples without torch."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 _MIN_SIGNAL_SHARE = 0.02
 _MAX_ROWS, _MAX_PATHWAYS = 1000, 200
+_BLOCK = 256
 
 
 def widest(features: np.ndarray, sd: np.ndarray, limit: int) -> np.ndarray:
@@ -47,9 +48,6 @@ def assay_weights(
 
 def _thin(items: np.ndarray, limit: int) -> np.ndarray:
     return items[:: -(-len(items) // limit)]
-
-
-_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -133,35 +131,47 @@ def completion(present: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return np.divide(cross.sum(axis=-1), variance, np.ones(variance.shape), where=variance > 1e-12)
 
 
-def pack(encoders: Sequence[PathwayEncoder]) -> dict[str, np.ndarray]:
-    """Return the encoders as a few flat arrays."""
-    packed = {"shapes": np.array([[matrix.shape for matrix in e.encode] for e in encoders])}
-    for field in fields(PathwayEncoder):
-        parts = [getattr(encoder, field.name) for encoder in encoders]
-        if isinstance(parts[0], list):
-            packed[field.name] = np.concatenate([a.ravel() for part in parts for a in part])
-        else:
-            packed[field.name] = np.stack(parts)
-    return packed
+class PackedEncoders(NamedTuple):
+    """The fields of many encoders as a few flat arrays, which is how they are stored.
 
+    `shapes` has the units and features of each pathway and assay.
+    """
 
-def unpack(packed: Mapping[str, Any]) -> list[PathwayEncoder]:
-    """Invert `pack`."""
-    n_pathways, n_assays, _ = packed["shapes"].shape
-    shapes = packed["shapes"].reshape(-1, 2)
-    units, widths = shapes.T
-    sizes = {"features": widths, "encode": units * widths, "bias": units, "merge": units}
-    ragged: dict[str, Any] = {
-        name: np.split(packed[name], np.cumsum(n)[:-1]) for name, n in sizes.items()
-    }
-    ragged["encode"] = [a.reshape(shape) for a, shape in zip(ragged["encode"], shapes, strict=True)]
-    return [
-        PathwayEncoder(
-            **{name: parts[i * n_assays : (i + 1) * n_assays] for name, parts in ragged.items()},
-            **{name: packed[name][i] for name in ("centre", "means", "covariance")},
+    shapes: np.ndarray
+    features: np.ndarray
+    encode: np.ndarray
+    bias: np.ndarray
+    merge: np.ndarray
+    centre: np.ndarray
+    means: np.ndarray
+    covariance: np.ndarray
+
+    @classmethod
+    def of(cls, encoders: Sequence[PathwayEncoder]) -> Self:
+        """Pack the encoders."""
+        packed = [np.array([[matrix.shape for matrix in e.encode] for e in encoders])]
+        for name in cls._fields[1:]:
+            parts = [getattr(encoder, name) for encoder in encoders]
+            if isinstance(parts[0], list):
+                packed.append(np.concatenate([a.ravel() for part in parts for a in part]))
+            else:
+                packed.append(np.stack(parts))
+        return cls._make(packed)
+
+    def unpack(self) -> list[PathwayEncoder]:
+        """Invert `of`."""
+        n_assays, shapes = self.shapes.shape[1], self.shapes.reshape(-1, 2)
+        units, widths = shapes.T
+        features, encode, bias, merge = (
+            np.split(flat, np.cumsum(sizes)[:-1])
+            for flat, sizes in zip(self[1:5], (widths, units * widths, units, units), strict=True)
         )
-        for i in range(n_pathways)
-    ]
+        encode = [flat.reshape(shape) for flat, shape in zip(encode, shapes, strict=True)]
+        spans = (slice(start, start + n_assays) for start in range(0, len(shapes), n_assays))
+        return [
+            PathwayEncoder(features[at], encode[at], bias[at], merge[at], centre, means, covariance)
+            for at, centre, means, covariance in zip(spans, *self[5:], strict=True)
+        ]
 
 
 def loadings(

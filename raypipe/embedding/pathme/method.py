@@ -1,14 +1,14 @@
 """PathME (Lemsara et al. 2020): one score per pathway, from an autoencoder of its features.
 
 A study is one Bayesian search. The paper's protocol has a study for every pathway. The default has
-one for each band of pathway sizes, scored on a few pathways of the band. A trial owns some studies
-and fits a whole round of their proposals as stacks.
+one for each band of pathway sizes, scored on a few pathways of the band. Studies form groups, and a
+whole round of a group's proposals is fitted as stacks.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -21,28 +21,69 @@ from raypipe.embedding.interface import (
     Embedding,
     Fit,
     Guidance,
-    Interval,
-    Range,
     Reader,
-    ask,
     check_supervision,
     reusable,
 )
-from raypipe.embedding.pathme import encoder as pathway_encoder
+from raypipe.embedding.pathme.encoder import PackedEncoders, redundancy
 from raypipe.embedding.pathme.stacks import OPTIMISERS, Job
-from raypipe.embedding.pathme.tasks import PathwayData, budget, fit_all, fit_pathways, standardised
+from raypipe.embedding.pathme.tasks import (
+    FittedPathway,
+    PathwayData,
+    Scaling,
+    budget,
+    cross_validate,
+    fit_pathways,
+)
+from raypipe.embedding.search import (
+    Interval,
+    Point,
+    Proposal,
+    Range,
+    Score,
+    Study,
+    minimise,
+    round_sizes,
+)
 from raypipe.errors import FitError
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
+from raypipe.notes import note
 from raypipe.stats.seeds import derive_seed
+from raypipe.storage.records import Parts, Record, Stored, from_parts, to_parts
 
 GIVES = "one score per pathway from a multi-modal sparse autoencoder"
 NEEDS_PATHWAYS, PAPER_CLUSTERER = True, "snmf"
 
-_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_TRIAL = 4, 6, 100
+_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 4, 6, 100
 
 
-class Study(NamedTuple):
-    """A search that is scored on `sample` and whose winner serves all of `pathways`."""
+@dataclass(frozen=True)
+class PathmeModel(Record):
+    """A fitted PathME: an encoder for each of `pathways`, and the factor on its profile."""
+
+    scaling: Scaling
+    pathways: list[str]
+    encoders: PackedEncoders
+    profile_scale: np.ndarray
+
+    def side_by_side(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return the standardised assays as one matrix."""
+        return np.hstack(self.scaling.standardise(values))
+
+    def to_parts(self) -> Parts:
+        """Return the parts, under the names that they have in every storage format."""
+        own = {"pathways": self.pathways, "profile_scale": self.profile_scale}
+        return self.scaling.to_parts() | to_parts(self.encoders) | own
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
+        encoders = from_parts(PackedEncoders, parts)
+        return cls(Scaling.from_parts(parts), parts["pathways"], encoders, parts["profile_scale"])
+
+
+class Band(NamedTuple):
+    """The `pathways` that share one study's winner. The study is scored on a `sample` of them."""
 
     name: str
     sample: list[str]
@@ -62,7 +103,7 @@ def space(assays: Sequence[str]) -> dict[str, Range]:
     }
 
 
-def usual_point(assays: Sequence[str]) -> dict[str, Any]:
+def usual_point(assays: Sequence[str]) -> dict[str, float | str]:
     """Return the settings used without a search, which the default search tries first."""
     return {
         "batch_size": 32,
@@ -77,75 +118,71 @@ def usual_point(assays: Sequence[str]) -> dict[str, Any]:
 
 def choose(
     problem: PathwayData, work: Work, earlier: Embedding | None = None
-) -> tuple[dict[str, dict[str, Any]], pd.DataFrame | None]:
+) -> tuple[dict[str, Point], pd.DataFrame | None]:
     """Return each pathway's settings, with ``epochs``, and every evaluation if there were any."""
     evaluations, max_epochs = budget(problem.settings)
     if evaluations == 0:
-        point = {**usual_point(problem.scaling["assays"]), "epochs": max_epochs}
+        point: Point = {**usual_point(problem.scaling.assays), "epochs": max_epochs}
         return dict.fromkeys(problem.pathways, point), None
     _, tables = reusable(earlier, "pathme", problem.settings)
     if "search_loss" in tables.get("pathways", ()):
         return _reused(problem, tables["pathways"]), tables["search"].assign(reused=True)
 
-    trials = plan_trials(problem)
-    rounds = math.ceil(evaluations / problem.settings.preset.pathme_round_size)
-    states = work.search("searching settings", search_round, problem, trials, rounds=rounds)
-    chosen: dict[str, dict[str, Any]] = {}
+    groups = plan_bands(problem)
+    bands = {band.name: band for group in groups for band in group}
+    studies = [[study_of(problem, band) for band in group] for group in groups]
+    sizes = round_sizes(evaluations, problem.settings.preset.pathme_round_size)
+    found = minimise("searching settings", score_round, (problem, bands), studies, sizes, work)
+    chosen: dict[str, Point] = {}
     rows = []
-    for trial, state in zip(trials, states, strict=True):
-        for study, history in zip(trial, state["histories"], strict=True):
-            chosen |= dict.fromkeys(study.pathways, min(history, key=lambda row: row["loss"]))
-            rows += [{"study": study.name, "evaluation": i, **r} for i, r in enumerate(history, 1)]
+    for name, history in found.items():
+        tried = [{**point, "loss": score.loss, "epochs": score.epochs} for point, score in history]
+        chosen |= dict.fromkeys(bands[name].pathways, min(tried, key=lambda row: row["loss"]))
+        rows += [{"study": name, "evaluation": i, **row} for i, row in enumerate(tried, 1)]
     return chosen, pd.DataFrame(rows)
 
 
-def plan_trials(problem: PathwayData) -> list[list[Study]]:
-    """Group the pathways by size into studies, and the studies into trials, the largest first."""
+def plan_bands(problem: PathwayData) -> list[list[Band]]:
+    """Sort the pathways by size into bands, and the bands into groups, the largest first."""
     names = sorted(problem.pathways, key=lambda name: -sum(map(len, problem.pathways[name])))
     if problem.settings.preset.published_pathme:
-        groups = _split(names, math.ceil(len(names) / _STUDIES_PER_TRIAL))
-        return [[Study(name, [name], [name]) for name in group] for group in groups]
-    bands = _split(names, min(_BANDS, math.ceil(len(names) / (2 * _PATHWAYS_PER_BAND))))
-    studies = [
-        Study(f"size band {i}", [p[len(p) // 2] for p in _split(band, _PATHWAYS_PER_BAND)], band)
-        for i, band in enumerate(bands, 1)
+        groups = _split(names, math.ceil(len(names) / _STUDIES_PER_GROUP))
+        return [[Band(name, [name], [name]) for name in group] for group in groups]
+    parts = _split(names, min(_BANDS, math.ceil(len(names) / (2 * _PATHWAYS_PER_BAND))))
+    bands = [
+        Band(f"size band {i}", [p[len(p) // 2] for p in _split(part, _PATHWAYS_PER_BAND)], part)
+        for i, part in enumerate(parts, 1)
     ]
-    return [studies]
+    return [bands]
 
 
-def search_round(
-    problem: PathwayData, trial: list[Study], state: Result | None, work: Work
-) -> Result:
-    """Ask every study of a trial for proposals, cross-validate them all, and record the errors."""
-    state = state or {"round": 0, "histories": [[] for _ in trial]}
-    histories = [list(history) for history in state["histories"]]
-    proposals = propose_round(problem, trial, histories)
-    outcomes = fit_all(problem, [job for *_, jobs in proposals for job in jobs], work)
-    for history, point, jobs in proposals:
-        (error, epochs), outcomes = outcomes[: len(jobs)].mean(axis=0), outcomes[len(jobs) :]
-        history.append({**point, "loss": float(error), "epochs": math.ceil(epochs)})
-    done = len(histories[0]) == budget(problem.settings).evaluations
-    return {"round": state["round"] + 1, "done": done, "histories": histories}
+def study_of(problem: PathwayData, band: Band) -> Study:
+    """Return the search for a band's settings."""
+    assays, settings = problem.scaling.assays, problem.settings
+    first = None if settings.preset.published_pathme else usual_point(assays)
+    seed = derive_seed(settings.seed, "embed", "search", band.name)
+    return Study(band.name, space(assays), seed, first)
 
 
-def propose_round(
-    problem: PathwayData, trial: list[Study], histories: list[list[Any]]
-) -> list[tuple[list[Any], dict[str, Any], list[Job]]]:
-    """Return the next proposals, each with its study's history and the fits that will score it."""
-    n_points = min(
-        problem.settings.preset.pathme_round_size,
-        budget(problem.settings).evaluations - len(histories[0]),
-    )
-    return [
-        (history, point, [job for p in study.sample for job in problem.cross_validation(p, point)])
-        for study, history in zip(trial, histories, strict=True)
-        for point in _propose(problem, study, history, n_points)
-    ]
+def jobs_of(problem: PathwayData, band: Band, point: Point) -> list[Job]:
+    """Return the fits that score a point: every fold of every pathway in the band's sample."""
+    return [job for pathway in band.sample for job in problem.cross_validation(pathway, point)]
 
 
-def _reused(problem: PathwayData, earlier: pd.DataFrame) -> dict[str, dict[str, Any]]:
+def score_round(
+    shared: tuple[PathwayData, Mapping[str, Band]], proposals: Sequence[Proposal], work: Work
+) -> list[Score]:
+    """Cross-validate all proposals together, and return each one's mean error and best epoch."""
+    problem, bands = shared
+    jobs = [jobs_of(problem, bands[study], point) for study, point in proposals]
+    outcomes = cross_validate(problem, [job for fits in jobs for job in fits], work)
+    means = (part.mean(axis=0) for part in np.split(outcomes, np.cumsum([*map(len, jobs)])[:-1]))
+    return [Score(float(error), math.ceil(epochs)) for error, epochs in means]
+
+
+def _reused(problem: PathwayData, earlier: pd.DataFrame) -> dict[str, Point]:
     """Give each pathway its earlier settings, or else those of the pathway nearest in size."""
-    usual = usual_point(problem.scaling["assays"])
+    usual = usual_point(problem.scaling.assays)
     rows = earlier.rename(columns={"search_loss": "loss"}).filter([*usual, "loss", "epochs"])
     points = [usual | row for row in rows.to_dict("records")]
     sizes = earlier.filter(regex="^features_").sum(axis=1).to_numpy()
@@ -155,15 +192,6 @@ def _reused(problem: PathwayData, earlier: pd.DataFrame) -> dict[str, dict[str, 
     }
     own = dict(zip(earlier["pathway"], points, strict=True))
     return {name: own.get(name, point) for name, point in nearest.items()}
-
-
-def _propose(
-    problem: PathwayData, study: Study, history: list[Any], n: int
-) -> list[dict[str, Any]]:
-    assays = problem.scaling["assays"]
-    first = [] if history or problem.settings.preset.published_pathme else [usual_point(assays)]
-    seed = derive_seed(problem.settings.seed, "embed", "search", study.name)
-    return first + ask(space(assays), history, n - len(first), seed)
 
 
 def _split(names: list[str], n_parts: int) -> list[list[str]]:
@@ -180,83 +208,76 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     """Search the settings, then fit every pathway's autoencoder to the whole cohort."""
     problem = PathwayData.of(cohort, settings, guidance.outcomes)
     points, evaluations = choose(problem, work, guidance.earlier)
-    encoders, table = fit_pathways(problem, points, work)
-    failed = ~(table["error"] < 1)
-    if failed.all():
+    fits = fit_pathways(problem, points, work)
+    fitted = {name: one for name, one in fits.items() if one.error < 1}
+    if not fitted:
         raise FitError(
             "No pathway's autoencoder reconstructs its features better than their mean. "
             "Run `raypipe check` to see what was read, or try `method: pca`."
         )
-    warnings = [
-        f"{failed.sum()} pathway(s) are left out because their fit is not finite or no better "
-        f"than the mean, starting with {name}."
-        for name in table["pathway"][failed][:1]
-    ]
+    failed = [name for name in fits if name not in fitted]
+    warnings = [note("pathways_not_fitted", n=len(failed), pathway=name) for name in failed[:1]]
 
-    table, encoders = table[~failed], [encoders[i] for i in np.flatnonzero(~failed)]
-    table = table.assign(
-        redundancy=pathway_encoder.redundancy(encoders, np.concatenate(table["loadings"].tolist()))
-    )
-    model = {
-        **problem.scaling,
-        **pathway_encoder.pack(encoders),
-        "pathways": table["pathway"].tolist(),
-        "profile_scale": (1 / np.sqrt(table["redundancy"]) / table["sd"]).to_numpy(),
-    }
-    tables = _tables(table, problem, points)
-    return Fit(
-        model, tables if evaluations is None else {**tables, "search": evaluations}, warnings
-    )
+    encoders = [one.encoder for one in fitted.values()]
+    overlap = redundancy(encoders, np.concatenate([one.loadings for one in fitted.values()]))
+    scale = 1 / np.sqrt(overlap) / [one.sd for one in fitted.values()]
+    model = PathmeModel(problem.scaling, list(fitted), PackedEncoders.of(encoders), scale)
+    tables = _tables(fitted, overlap, problem, points)
+    if evaluations is not None:
+        tables["search"] = evaluations
+    return Fit(model.to_parts(), tables, warnings)
 
 
-def transform(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> Embedded:
+def transform(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
     """Return the pathway scores, from −1 to 1, and their weighted profiles."""
-    inputs = [np.asfortranarray(assay) for assay in standardised(model, values)]
-    deviations = np.column_stack([e.deviations(inputs) for e in pathway_encoder.unpack(model)])
-    scores = np.tanh(model["centre"] + deviations)
-    return Embedded(model["pathways"], scores, deviations * model["profile_scale"])
+    fitted = PathmeModel.from_parts(model)
+    inputs = [np.asfortranarray(assay) for assay in fitted.scaling.standardise(values)]
+    deviations = np.column_stack([one.deviations(inputs) for one in fitted.encoders.unpack()])
+    scores = np.tanh(fitted.encoders.centre + deviations)
+    return Embedded(fitted.pathways, scores, deviations * fitted.profile_scale)
 
 
-def columns(model: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def columns(model: Stored) -> dict[str, np.ndarray]:
     """Return the features that any pathway reads."""
-    return {name: model[f"columns{j}"] for j, name in enumerate(model["assays"])}
+    scaling = Scaling.from_parts(model)
+    return dict(zip(scaling.assays, scaling.columns, strict=True))
 
 
-def reader(model: Mapping[str, Any]) -> Reader:
+def reader(model: Stored) -> Reader:
     """Return all encoders as attributions need them."""
     from raypipe.embedding.pathme.attributions import PathwayNetworks
 
-    encoders, read = pathway_encoder.unpack(model), columns(model)
-    network = PathwayNetworks(encoders, [len(at) for at in read.values()], model["profile_scale"])
-    return Reader("pathway", len(encoders), read, partial(_side_by_side, model), network)
-
-
-def _side_by_side(model: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.hstack(standardised(model, values))
+    fitted = PathmeModel.from_parts(model)
+    widths = [len(columns) for columns in fitted.scaling.columns]
+    network = PathwayNetworks(fitted.encoders.unpack(), widths, fitted.profile_scale)
+    return Reader("pathway", len(fitted.pathways), columns(model), fitted.side_by_side, network)
 
 
 def _tables(
-    fitted: pd.DataFrame, problem: PathwayData, points: Mapping[str, Mapping[str, Any]]
+    fitted: Mapping[str, FittedPathway],
+    overlap: np.ndarray,
+    problem: PathwayData,
+    points: Mapping[str, Point],
 ) -> dict[str, pd.DataFrame]:
-    names = fitted["pathway"].tolist()
+    names, errors = list(fitted), [one.error for one in fitted.values()]
     pathways = pd.concat(
         [
-            fitted[["pathway", "error", "redundancy"]].reset_index(drop=True),
+            pd.DataFrame({"pathway": names, "error": errors, "redundancy": overlap}),
             pd.DataFrame(
                 [map(len, problem.pathways[name]) for name in names],
-                columns=[f"features_{assay}" for assay in problem.scaling["assays"]],
+                columns=[f"features_{assay}" for assay in problem.scaling.assays],
             ),
             pd.DataFrame([points[name] for name in names]).rename(columns={"loss": "search_loss"}),
         ],
         axis=1,
     )
-    lengths = list(map(len, fitted["curve"]))
+    lengths = [len(one.curve) for one in fitted.values()]
     curves = {
         "pathway": np.repeat(np.array(names, object), lengths),
         "epoch": np.concatenate(list(map(np.arange, lengths))),
-        "error": np.concatenate(fitted["curve"].tolist(), dtype=float),
+        "error": np.concatenate([one.curve for one in fitted.values()], dtype=float),
     }
-    weights = {"assay": problem.scaling["assays"], "weight": problem.training.assay_weights}
+    weights = {"assay": problem.scaling.assays, "weight": problem.training.assay_weights}
     return {
         "pathways": pathways,
         "loss_curves": pd.DataFrame(curves),

@@ -29,6 +29,8 @@ from raypipe.embedding.targets import SUPERVISION, Target, outcome_gradient
 
 NORMS = ("hidden", "score", "mirror")
 NORM_PARTS = ("gain", "shift", "mean", "variance")
+EPSILON = 1e-5
+_ONE = torch.ones(())
 
 
 class Layout:
@@ -127,9 +129,6 @@ class Layout:
 def _transposed(matrix: Tensor) -> Tensor:
     # With a third axis torch takes its general copy, which is faster on narrow matrices.
     return matrix[None].mT.contiguous()[0]
-
-
-EPSILON = 1e-5
 
 
 class Batch(NamedTuple):
@@ -239,9 +238,6 @@ class AutoencoderStack:
         )
         output = output.add_(output).sigmoid_()
         return Activation(output.add_(output).sub_(_ONE), source, mean, inverse_sd)
-
-
-_ONE = torch.ones(())
 
 
 def total_squares(layout: Layout, blocks: Sequence[Tensor], n_assays: int) -> Tensor:

@@ -16,6 +16,11 @@ from raypipe.embedding.targets import Target
 
 OPTIMISERS = ("momentum", "rmsprop", "adam", "nadam")
 
+# Nanoseconds in one training step, measured on a CPU.
+_STACK, _BUCKET, _BLOCK = 200_000, 30_000, 500
+_WEIGHT, _WEIGHT_PER_SAMPLE, _FEATURE_PER_SAMPLE, _UNIT_PER_SAMPLE = 3.0, 0.15, 1.0, 8.0
+_LEAST_STEP, _MOST_STEP, _STACKS_WANTED = 1_200_000, 3_000_000, 8
+
 
 @dataclass(frozen=True)
 class Hyperparameters:
@@ -99,12 +104,6 @@ class Training:
     principal_start: bool = False
     squared_groups: bool = False
     target: Target | None = None
-
-
-# Nanoseconds in one training step, measured on a CPU.
-_STACK, _BUCKET, _BLOCK = 200_000, 30_000, 500
-_WEIGHT, _WEIGHT_PER_SAMPLE, _FEATURE_PER_SAMPLE, _UNIT_PER_SAMPLE = 3.0, 0.15, 1.0, 8.0
-_LEAST_STEP, _MOST_STEP, _STACKS_WANTED = 1_200_000, 3_000_000, 8
 
 
 class Bucket(NamedTuple):

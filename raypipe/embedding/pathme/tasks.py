@@ -1,24 +1,34 @@
 """Turn a cohort and its settings into autoencoder fits, and spread them over workers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from raypipe.config import Settings
 from raypipe.config.protocols import PROTOCOLS
 from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.embedding.interface import target_of
-from raypipe.embedding.pathme import encoder as pathway_encoder
-from raypipe.embedding.pathme.encoder import assay_weights, widest
+from raypipe.embedding.pathme.encoder import (
+    PackedEncoders,
+    PathwayEncoder,
+    assay_weights,
+    loadings,
+    widest,
+)
 from raypipe.embedding.pathme.stacks import Hyperparameters, Job, Training, plan_stacks
+from raypipe.embedding.search import Point
 from raypipe.embedding.targets import Target
-from raypipe.execution.work import Result, Task, Work
+from raypipe.execution.work import Work
 from raypipe.stats.scaling import mean_and_sd
 from raypipe.stats.seeds import derive_seed, generator
+from raypipe.storage.records import Parts, Record, Stored
+
+_EPOCH_SAMPLES, _SEARCH_SAMPLES = 512, 1000
+
+_Answer = TypeVar("_Answer")
 
 
 class Budget(NamedTuple):
@@ -26,9 +36,6 @@ class Budget(NamedTuple):
 
     evaluations: int
     max_epochs: int
-
-
-_EPOCH_SAMPLES, _SEARCH_SAMPLES = 512, 1000
 
 
 def budget(settings: Settings) -> Budget:
@@ -39,15 +46,39 @@ def budget(settings: Settings) -> Budget:
     )
 
 
-def standardised(scaling: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """Return the features that the pathways use. An assay absent from `values` is all gaps."""
-    n_samples = len(next(iter(values.values())))
-    return [
-        (values[name][:, scaling[f"columns{j}"]] - scaling[f"mean{j}"]) / scaling[f"sd{j}"]
-        if name in values
-        else np.full((n_samples, len(scaling[f"columns{j}"])), np.nan, np.float32)
-        for j, name in enumerate(scaling["assays"])
-    ]
+@dataclass(frozen=True)
+class Scaling(Record):
+    """For each of `assays`, the `columns` that the pathways use, with their means and SDs."""
+
+    assays: list[str]
+    columns: Sequence[np.ndarray]
+    means: Sequence[np.ndarray]
+    sds: Sequence[np.ndarray]
+
+    def standardise(self, values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Return those columns as z-scores. An assay absent from `values` is all gaps."""
+        n_samples = len(next(iter(values.values())))
+        return [
+            (values[name][:, columns] - mean) / sd
+            if name in values
+            else np.full((n_samples, len(columns)), np.nan, np.float32)
+            for name, columns, mean, sd in zip(
+                self.assays, self.columns, self.means, self.sds, strict=True
+            )
+        ]
+
+    def to_parts(self) -> Parts:
+        """Return the parts, under the names that they have in every storage format."""
+        arrays = {"columns": self.columns, "mean": self.means, "sd": self.sds}
+        numbered = {f"{name}{j}": one for name in arrays for j, one in enumerate(arrays[name])}
+        return {"assays": self.assays, **numbered}
+
+    @classmethod
+    def from_parts(cls, parts: Stored) -> Self:
+        """Invert `to_parts`."""
+        numbers = range(len(parts["assays"]))
+        arrays = ([parts[f"{name}{j}"] for j in numbers] for name in ("columns", "mean", "sd"))
+        return cls(parts["assays"], *arrays)
 
 
 @dataclass(frozen=True)
@@ -57,14 +88,14 @@ class PathwayData:
     Attributes
     ----------
     scaling, values
-        The arguments and the result of `standardised`.
+        How the assays are standardised, and the cohort after that.
     pathways
         Each pathway's columns of `values`.
     target
         What supervises the final fits. The search never sees it.
     """
 
-    scaling: dict[str, Any]
+    scaling: Scaling
     values: list[np.ndarray]
     pathways: dict[str, tuple[np.ndarray, ...]]
     training: Training
@@ -77,31 +108,29 @@ class PathwayData:
     ) -> "PathwayData":
         """Select, standardise and weigh the features that the cohort's pathways reach."""
         names = sorted({name for members in cohort.pathways.values() for name in members})
-        scaling: dict[str, Any] = {"assays": names}
-        columns = []
-        for j, name in enumerate(names):
+        scalers, columns = [], []
+        for name in names:
             members = [found.get(name, np.empty(0, int)) for found in cohort.pathways.values()]
             reached = np.unique(np.concatenate(members))
             mean, sd = mean_and_sd(cohort.assays[name].values[:, reached])
             limit = settings.pathme.max_features
             members = [widest(np.searchsorted(reached, m), sd, limit) for m in members]
             used = np.unique(np.concatenate(members))
-            scaling |= {f"columns{j}": reached[used], f"mean{j}": mean[used], f"sd{j}": sd[used]}
+            scalers.append((reached[used], mean[used], sd[used]))
             columns.append([np.searchsorted(used, m) for m in members])
 
-        values = standardised(scaling, {name: cohort.assays[name].values for name in names})
+        scaling = Scaling(names, *zip(*scalers, strict=True))
+        values = scaling.standardise(cohort.values)
         pathways = dict(zip(cohort.pathways, zip(*columns, strict=True), strict=True))
-        schedule: dict[str, Any] = {}
-        if not settings.preset.published_pathme:
-            # At a high learning rate a fit needs many epochs just to get back to its start's error.
-            schedule = {"patience": 30, "min_gain": 5e-4, "epoch_samples": _EPOCH_SAMPLES}
         training = Training(
             assay_weights(values, list(pathways.values())),
             seed=derive_seed(settings.seed, "embed"),
             principal_start=not settings.preset.published_pathme,
             squared_groups=settings.pathme.penalty == "printed",
-            **schedule,
         )
+        if not settings.preset.published_pathme:
+            # At a high learning rate a fit needs many epochs just to get back to its start's error.
+            training = replace(training, patience=30, min_gain=5e-4, epoch_samples=_EPOCH_SAMPLES)
         return cls(scaling, values, pathways, training, settings, target_of(outcomes, settings))
 
     @property
@@ -113,7 +142,7 @@ class PathwayData:
     def _shuffled(self) -> np.ndarray:
         return generator(self.settings.seed, "embed", "folds").permutation(len(self.values[0]))
 
-    def cross_validation(self, pathway: str, point: Mapping[str, Any]) -> list[Job]:
+    def cross_validation(self, pathway: str, point: Point) -> list[Job]:
         """Return one fit per fold. The folds are of one size, and spare samples always train."""
         rows = self._shuffled[: None if self.settings.preset.published_pathme else _SEARCH_SAMPLES]
         n_folds = min(self.settings.pathme.folds, len(rows))
@@ -124,11 +153,11 @@ class PathwayData:
             for i, fold in enumerate(folds)
         ]
 
-    def final(self, pathway: str, point: Mapping[str, Any]) -> Job:
+    def final(self, pathway: str, point: Point) -> Job:
         """Return the fit to all samples, for as many ``epochs`` as helped held-out ones."""
         rows = self._shuffled
         monitor = rows[: self.training.epoch_samples]
-        epochs = point["epochs"]
+        epochs = int(point["epochs"])
         if self.target is not None:
             # The search, which knows no outcome, may have found the start best.
             epochs = max(
@@ -139,7 +168,7 @@ class PathwayData:
     def _job(
         self,
         pathway: str,
-        point: Mapping[str, Any],
+        point: Point,
         train: np.ndarray,
         monitor: np.ndarray,
         epochs: int,
@@ -148,62 +177,98 @@ class PathwayData:
         features = self.pathways[pathway]
         # A width of 0 is one unit and a width of 1 is half the features, on a log scale.
         units = tuple(
-            round(max(len(columns) // 2, 1) ** point[f"width_{assay}"]) if len(columns) else 0
-            for assay, columns in zip(self.scaling["assays"], features, strict=True)
+            round(max(len(columns) // 2, 1) ** float(point[f"width_{assay}"]))
+            if len(columns)
+            else 0
+            for assay, columns in zip(self.scaling.assays, features, strict=True)
         )
-        shared = {key: value for key, value in point.items() if key in _SHARED_KEYS}
+        rates = (float(point[key]) for key in ("learning_rate", "keep", "penalty", "lasso_share"))
+        settings = Hyperparameters(units, int(point["batch_size"]), str(point["optimiser"]), *rates)
         seed = derive_seed(self.settings.seed, "embed", pathway, name)
-        return Job(features, train, monitor, Hyperparameters(units, **shared), epochs, seed)
+        return Job(features, train, monitor, settings, epochs, seed)
 
 
-_SHARED_KEYS = set(Hyperparameters.__annotations__) - {"units"}
+class FittedPathway(NamedTuple):
+    """An autoencoder's final fit.
+
+    Attributes
+    ----------
+    error, curve
+        Its reconstruction error, at its best epoch and after each.
+    sd, loadings
+        As `encoder.loadings` gives them.
+    """
+
+    encoder: PathwayEncoder
+    error: float
+    curve: np.ndarray
+    sd: float
+    loadings: np.ndarray
 
 
-def fit_all(problem: PathwayData, jobs: list[Job], work: Work) -> np.ndarray:
+class _Validated(NamedTuple):
+    errors: np.ndarray
+    epochs: np.ndarray
+
+
+class _Fitted(NamedTuple):
+    """The `FittedPathway` of each job in a stack, in few arrays."""
+
+    encoders: PackedEncoders
+    errors: np.ndarray
+    curves: np.ndarray
+    sds: np.ndarray
+    loadings: np.ndarray
+
+    def pathways(self) -> list[FittedPathway]:
+        ends = self.encoders.shapes[..., 1].sum(axis=1).cumsum()
+        curves = [curve[~np.isnan(curve)] for curve in self.curves]
+        columns = self.errors, curves, self.sds, np.split(self.loadings, ends[:-1])
+        return list(map(FittedPathway, self.encoders.unpack(), *columns))
+
+
+def cross_validate(problem: PathwayData, jobs: list[Job], work: Work) -> np.ndarray:
     """Return each job's lowest held-out error and its epoch, shape ``(n_jobs, 2)``."""
-    results, order = _spread("folds", validate_stack, problem, jobs, work)
-    return np.concatenate([result["outcomes"] for result in results])[order]
+    results, order = _spread("folds", _validate_stack, problem, jobs, work)
+    return np.concatenate([np.column_stack(result) for result in results])[order]
 
 
 def fit_pathways(
-    problem: PathwayData, points: Mapping[str, Mapping[str, Any]], work: Work
-) -> tuple[list[pathway_encoder.PathwayEncoder], pd.DataFrame]:
-    """Fit every pathway to the whole cohort. Return the encoders, and a row of facts for each."""
+    problem: PathwayData, points: Mapping[str, Point], work: Work
+) -> dict[str, FittedPathway]:
+    """Fit every pathway to the whole cohort."""
     jobs = [problem.final(name, points[name]) for name in problem.pathways]
-    results, order = _spread("fitting pathways", fit_stack, problem, jobs, work)
-    encoders = [encoder for result in results for encoder in pathway_encoder.unpack(result)]
-    facts = [row for result in results for row in result["facts"]]
-    rows = [{"pathway": name, **facts[i]} for name, i in zip(problem.pathways, order, strict=True)]
-    return [encoders[i] for i in order], pd.DataFrame(rows)
+    results, order = _spread("fitting pathways", _fit_stack, problem, jobs, work)
+    fitted = [pathway for result in results for pathway in result.pathways()]
+    return {name: fitted[i] for name, i in zip(problem.pathways, order, strict=True)}
 
 
 def _spread(
-    name: str, task: Task, problem: PathwayData, jobs: list[Job], work: Work
-) -> tuple[list[Result], np.ndarray]:
+    name: str,
+    task: Callable[[PathwayData, list[Job], str], _Answer],
+    problem: PathwayData,
+    jobs: list[Job],
+    work: Work,
+) -> tuple[list[_Answer], np.ndarray]:
     """Return each stack's result, and where each job lies when they are put end to end."""
     stacks = plan_stacks(jobs, problem.memory_bytes)
     results = work.map(name, task, problem, [[jobs[i] for i in stack] for stack in stacks])
     return results, np.argsort(np.concatenate(stacks))
 
 
-def validate_stack(problem: PathwayData, jobs: list[Job], device: str) -> Result:
-    """Train one stack, and return each model's lowest held-out error and its epoch."""
-    from raypipe.embedding.pathme.training import train
+def _validate_stack(problem: PathwayData, jobs: list[Job], device: str) -> _Validated:
+    from raypipe.embedding.pathme.training import train  # Only a worker imports torch.
 
     trained = train(problem.values, jobs, problem.training, device, keep_weights=False)
-    return {"outcomes": np.column_stack([trained.errors, trained.epochs])}
+    return _Validated(trained.errors, trained.epochs)
 
 
-def fit_stack(problem: PathwayData, jobs: list[Job], device: str) -> Result:
-    """Train one stack, and return its encoders with what is known of each."""
+def _fit_stack(problem: PathwayData, jobs: list[Job], device: str) -> _Fitted:
     from raypipe.embedding.pathme.training import encoders_of, train
 
     trained = train(problem.values, jobs, replace(problem.training, target=problem.target), device)
     encoders = [encoder.calibrated(problem.values) for encoder in encoders_of(trained.stack, jobs)]
-    facts = []
-    for encoder, error, curve in zip(encoders, trained.errors, trained.curves, strict=True):
-        weights = problem.training.assay_weights
-        sd, loadings = pathway_encoder.loadings(encoder, problem.values, weights)
-        curve = curve[~np.isnan(curve)].tolist()
-        facts.append({"error": error, "sd": sd, "loadings": loadings.tolist(), "curve": curve})
-    return {**pathway_encoder.pack(encoders), "facts": facts}
+    weights = problem.training.assay_weights
+    sds, parts = zip(*(loadings(one, problem.values, weights) for one in encoders), strict=True)
+    packed = PackedEncoders.of(encoders)
+    return _Fitted(packed, trained.errors, trained.curves, np.array(sds), np.concatenate(parts))

@@ -35,6 +35,8 @@ from raypipe.stats.seeds import generator
 
 _SQUARE_RATES = (0.0, 0.01, 0.001, 0.001)  # Momentum keeps v at 1.
 _BLOCK = 64
+_POWER_ITERATIONS = 30
+_RETIRE_SHARE = 0.15
 
 
 class StackedOptimiser:
@@ -114,9 +116,6 @@ def _coefficients(block: int) -> np.ndarray:
     ]
     b = [0 * ones, ones, 0 * ones, root * (1 - momenta[now]) / (1 - products[now])]
     return np.transpose([a, b], (2, 0, 1))
-
-
-_POWER_ITERATIONS = 30
 
 
 def layout_of(jobs: Sequence[Job], training: Training, device: str = "cpu") -> Layout:
@@ -279,9 +278,6 @@ def _regress_decoder(stack: AutoencoderStack, mirror: Tensor, train: Batch) -> N
 def _real_units(stack: AutoencoderStack) -> list[Tensor]:
     """Return 1 for a unit and 0 for padding, ``(n_blocks, 1, n_units)`` for each bucket."""
     return stack.layout.by_bucket((stack["spread"][None] != 0).float())
-
-
-_RETIRE_SHARE = 0.15
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
@@ -77,12 +76,18 @@ def embedded_environment(home: Path) -> dict[str, str]:
 
 
 def _start(home: Path, workers: int | None) -> None:
-    # Ray read the loopback switch on import. The caller gets its environment back after the start.
-    with (
-        patch.dict(os.environ, embedded_environment(home)),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
+    """Start the embedded Ray, and give the caller its environment back."""
+    before = dict(os.environ)
+    os.environ.update(embedded_environment(home))
+    # Ray read the loopback switch when it was imported.
+    switch, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
         ray.init("local", num_cpus=workers, include_dashboard=False, **_QUIET)
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = switch
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _join(address: str) -> None:
@@ -122,7 +127,7 @@ class StageActor:
         """Run a step, and return its final progress."""
 
         def record(name: str, done: int, total: int) -> None:
-            self._progress[step.name] = {**self.progress(step.name), name: (done, total)}
+            self._progress.setdefault(step.name, {})[name] = (done, total)
 
         engine = RayEngine(step.settings.device, step.settings.stack_memory_mb)
         steps.execute(step, engine, record)
@@ -130,7 +135,7 @@ class StageActor:
 
     def progress(self, stage: str) -> dict[str, tuple[int, int]]:
         """Return the finished and total items of each piece of work so far."""
-        return self._progress.get(stage, {})
+        return dict(self._progress.get(stage, {}))
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -18,10 +19,10 @@ from raypipe.config import ClusterSettings
 from raypipe.errors import ClusterError
 from raypipe.execution.work import (
     ONE_THREAD,
+    Answer,
     Receiver,
-    Result,
-    Searches,
-    Step,
+    RoundTask,
+    Search,
     Task,
     Work,
     torch_device,
@@ -115,7 +116,7 @@ def confine_to_one_thread() -> None:
 
 
 @ray.remote(max_retries=_RETRIES, scheduling_strategy="DEFAULT")
-def raypipe_task(job: tuple[Task, Any], item: Any, device: str) -> Result:
+def raypipe_task(job: tuple[Task, Any], item: Any, device: str) -> object:
     """Run one item."""
     confine_to_one_thread()
     task, shared = job
@@ -169,11 +170,18 @@ class RayEngine:
             for future in positions:
                 ray.cancel(future)
 
-    def search(self, step: Step, shared: Any, items: Searches, receive: Receiver) -> None:
-        """Run each item as a Tune trial."""
+    def search(
+        self, evaluate: RoundTask, shared: Any, searches: Mapping[int, Search], receive: Receiver
+    ) -> None:
+        """Run each round as a Tune trial."""
         from raypipe.execution.ray.tuning import tune_searches  # Tune is slow to import.
 
-        tune_searches(step, shared, items, receive, Work(self))
+        tune_searches(evaluate, shared, searches, receive, Work(self))
+
+    def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
+        """Run each function in a thread, where it mostly waits for its tasks."""
+        with ThreadPoolExecutor(max(1, len(functions))) as pool:
+            return [call.result() for call in [pool.submit(one) for one in functions]]
 
     def _windows(self, stacked: bool) -> dict[str, int]:
         """Return the most pending tasks by device. GPUs come first, as they need a free CPU too."""
