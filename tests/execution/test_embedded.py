@@ -72,13 +72,18 @@ def test_two_workers_give_it_too_while_workers_trials_and_actors_are_killed(
 ):
     driver = start(workers=2)
 
+    def until(condition, what):
+        found = wait_for(lambda: driver.poll() is not None or condition(), what)
+        assert driver.returncode is None, driver.stderr.read()
+        return found
+
     def kill(title):
-        wait_for(lambda: family(driver, title), title)[0].kill()
+        until(lambda: family(driver, title), title)[0].kill()
 
     kill("ray::raypipe_task")
-    wait_for(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
+    until(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
     kill("ray::_Trial")
-    wait_for(lambda: saved_tasks(tmp_path), "a task of the cluster stage")
+    until(lambda: saved_tasks(tmp_path), "a task of the cluster stage")
     kill("ray::StageActor.execute")
     kill("ray::raypipe_task")
 

@@ -32,6 +32,7 @@ class _Request(NamedTuple):
     job: ray.ObjectRef
     receive: Callable[[object], None]
     finished: Future[None]
+    deaths: int = 0
 
 
 _TUNER_THREAD = ThreadPoolExecutor(1, "tune")
@@ -80,7 +81,7 @@ class _Trial(tune.Trainable):
     def step(self) -> dict[str, object]:
         try:
             outcome = ray.get(self.config["job"].value)(self.config["proposals"].value)
-        except Exception as error:  # Tune would try again, which helps only a trial that died.
+        except Exception as error:  # Only a trial that died is worth trying again.
             outcome = error
         return {"outcome": _Opaque(outcome), "done": True}
 
@@ -106,6 +107,9 @@ class _RoundSearcher(Searcher):
         request = self.running.pop(trial_id)
         if request.finished.done():
             return
+        if error and request.deaths < _RETRIES:  # Tune's own retries miss a death during set-up.
+            _ready.append(request._replace(deaths=request.deaths + 1))
+            return
         try:
             if error or result is None:
                 raise RayError(f"A trial of the search died {_RETRIES + 1} times.")
@@ -118,7 +122,7 @@ class _RoundSearcher(Searcher):
             if request.search.done:
                 request.finished.set_result(None)
             else:
-                _ready.append(request)
+                _ready.append(request._replace(deaths=0))
 
     def save(self, checkpoint_path: str) -> None:
         """Save nothing: a search resumes from the stage's checkpoints."""
@@ -158,7 +162,6 @@ def _fit(searcher: Searcher) -> None:
                 name=Path(scratch).name,
                 storage_path=scratch,
                 verbose=0,
-                failure_config=tune.FailureConfig(max_failures=_RETRIES),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
