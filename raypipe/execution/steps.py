@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from raypipe.config import PLACEMENT, ClusterSettings, Settings
 from raypipe.execution.work import Engine, Progress, Work
 from raypipe.storage.artifacts import Artifact, checksum, fingerprint
+from raypipe.storage.encoding import Axes
 from raypipe.storage.location import Location
 from raypipe.storage.records import Findings, Parts, Record, field_types
 
@@ -65,6 +66,7 @@ class Step:
     stage: Stage[Any, Any] | None = None
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
     given: Parts | None = None
+    axes: Mapping[str, Axes] = field(default_factory=dict)
 
 
 Executor = Callable[[Step, Progress], None]
@@ -74,7 +76,7 @@ Executor = Callable[[Step, Progress], None]
 def ingestion(store: Location, name: str, record: Record) -> Step:
     """Return the step that stores `record` under the hash of its content."""
     parts = record.to_parts()
-    return Step(INGEST, Artifact(store, name, fingerprint(parts)), given=parts)
+    return Step(INGEST, Artifact(store, name, fingerprint(parts)), given=parts, axes=record.axes())
 
 
 def computation(
@@ -94,21 +96,23 @@ def computation(
 
 def execute(step: Step, engine: Engine, progress: Progress) -> None:
     """Run the step, taking up whatever an earlier attempt finished."""
-    started, parts, stage = time.perf_counter(), step.given, step.stage
+    started, parts, axes, stage = time.perf_counter(), step.given, step.axes, step.stage
     provenance: dict[str, object] = {"inputs": {role: a.key for role, a in step.inputs.items()}}
     if stage is not None:
         # The memory setting decides how work is cut, and so which task has which position.
         checkpoints = step.output.checkpoints(f"{step.settings.stack_memory_mb}mb")
         kinds = field_types(stage.inputs)
         inputs = stage.inputs(**{role: a.load(kinds[role]) for role, a in step.inputs.items()})
-        parts = stage.run(inputs, step.settings, Work(engine, checkpoints, progress)).to_parts()
+        record = stage.run(inputs, step.settings, Work(engine, checkpoints, progress))
+        parts, axes = record.to_parts(), record.axes()
         if undeclared := Findings.from_parts(parts).tables.keys() - stage.tables:
             raise TypeError(f"The stage {stage.name} does not declare {sorted(undeclared)}")
         provenance |= {"settings": stage.reads(step.settings), "code": code_version(stage)}
-    if parts is None:
-        step.output.read()  # An earlier version's artifact was found unfinished, and this says so.
-    else:
-        step.output.write(parts, provenance | {"seconds": round(time.perf_counter() - started, 3)})
+    if parts is not None:
+        provenance["seconds"] = round(time.perf_counter() - started, 3)
+        step.output.write(parts, provenance, axes)
+    elif not step.output.is_finished():  # An earlier version's, which no step can make again.
+        raise step.output.damaged()
 
 
 def code_version(stage: Stage[Inputs, Output]) -> str:

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,10 +14,10 @@ import pandas as pd
 import pyarrow as pa
 
 from raypipe.errors import InputError, StorageError
-from raypipe.storage import encoding as parquet
+from raypipe.storage import encoding
 from raypipe.storage.encoding import decode_values, encode_values
 from raypipe.storage.location import Location, at_once
-from raypipe.storage.records import R, from_parts
+from raypipe.storage.records import R, Stored, from_parts
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,28 @@ def require_known_format(record: Mapping[str, Any], source: str) -> None:
 
 
 @dataclass(frozen=True)
+class StoredParts(Mapping[str, Any]):
+    """An artifact's parts. Each of its `matrices` is fetched only once it is asked for."""
+
+    known: dict[str, Any]
+    matrices: dict[str, Callable[[], bytes]]
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.known:
+            self.known[name] = encoding.decode_matrix(self.matrices[name]())
+        return self.known[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.known or name in self.matrices
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.known | self.matrices)
+
+    def __len__(self) -> int:
+        return len(self.known | self.matrices)
+
+
+@dataclass(frozen=True)
 class Artifact:
     """The output of `stage` for the inputs and settings that `key` hashes.
 
@@ -115,14 +137,23 @@ class Artifact:
     def is_finished(self) -> bool:
         """Return whether the manifest and every file in it are whole."""
         manifest = self.manifest()
-        return manifest is not None and all(at_once(self._verified, manifest["files"]))
+        return manifest is not None and all(
+            at_once(lambda file: bool(self._verified(file)), manifest["files"])
+        )
 
-    def write(self, parts: Mapping[str, Any], provenance: Mapping[str, Any]) -> None:
-        """Store each data frame in a file of its own, and all other parts in one more."""
-        frames = {name: part for name, part in parts.items() if isinstance(part, pd.DataFrame)}
-        values = {name: part for name, part in parts.items() if name not in frames}
-        contents = [(name, parquet.encode_frame(frame)) for name, frame in frames.items()]
-        files = at_once(lambda f: self._put(*f), [*contents, (None, parquet.encode_values(values))])
+    def write(
+        self, parts: Stored, provenance: Stored, axes: Mapping[str, encoding.Axes] | None = None
+    ) -> None:
+        """Store each data frame and each matrix with `axes` as a table, and the rest together."""
+        axes = axes or {}
+        tables = [name for name, part in parts.items() if isinstance(part, pd.DataFrame)]
+        values = {name: part for name, part in parts.items() if name not in {*tables, *axes}}
+        files = at_once(lambda name: self._put(name, encoding.encode_frame(parts[name])), tables)
+        files.append(self._put(None, encoding.encode_values(values)))
+        for name, names in axes.items():  # One at a time, as each may be large.
+            files.append(
+                self._put(name, encoding.encode_matrix(parts[name], names)) | {"matrix": True}
+            )
         manifest = {"format": FORMAT_VERSION, "stage": self.stage, "key": self.key, "files": files}
         self.location.write_json(
             f"{self.folder}/manifest.json",
@@ -130,28 +161,37 @@ class Artifact:
         )
         self.location.remove(f"{self.folder}/tasks")
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> "StoredParts":
         """Return the parts as they were written."""
-        damaged = StorageError(
-            f"{self.location.uri}/{self.folder} is missing or damaged. "
-            "Run the command that made it again, which recomputes only this part."
-        )
         if (manifest := self.manifest()) is None:
-            raise damaged
+            raise self.damaged()
+        matrices = {file["table"]: file for file in manifest["files"] if file.get("matrix")}
+        files = [file for file in manifest["files"] if not file.get("matrix")]
         parts: dict[str, Any] = {}
-        files = manifest["files"]
-        for file, content in zip(files, at_once(self._verified, files), strict=True):
-            if content is None:
-                raise damaged
+        for file, content in zip(files, at_once(self._content, files), strict=True):
             if file["table"] is None:
-                parts |= parquet.decode_values(content)
+                parts |= encoding.decode_values(content)
             else:
-                parts[file["table"]] = parquet.decode_frame(content)
-        return parts
+                parts[file["table"]] = encoding.decode_frame(content)
+        return StoredParts(parts, {n: partial(self._content, f) for n, f in matrices.items()})
 
     def load(self, kind: type[R]) -> R:
         """Return the record. A field ``settings`` gets the settings that it was computed with."""
-        return from_parts(kind, self.read() | {"settings": (self.manifest() or {}).get("settings")})
+        parts = self.read()
+        parts.known["settings"] = (self.manifest() or {}).get("settings")
+        return from_parts(kind, parts)
+
+    def damaged(self) -> StorageError:
+        """Return the error for an artifact that is needed and is not whole."""
+        return StorageError(
+            f"{self.location.uri}/{self.folder} is missing or damaged. "
+            "Run the command that made it again, which recomputes only this part."
+        )
+
+    def _content(self, file: Stored) -> bytes:
+        if (content := self._verified(file)) is None:
+            raise self.damaged()
+        return content
 
     def _put(self, table: str | None, content: bytes) -> dict[str, Any]:
         sha256 = checksum(content)

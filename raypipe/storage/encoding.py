@@ -1,7 +1,7 @@
 """Tables, arrays and JSON values as the bytes of Parquet and TSV files. Nothing is pickled."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ import pyarrow.parquet as pq
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
 from raypipe.storage.location import to_json
+
+Axes = Mapping[str, Sequence[object]]
+"""What the rows of a matrix are, with their names, and then the same for its columns."""
 
 _CHUNK_BYTES = 1 << 24  # One Parquet value cannot exceed 2 GiB.
 
@@ -24,6 +27,30 @@ def encode_frame(frame: pd.DataFrame) -> bytes:
 def decode_frame(content: bytes) -> pd.DataFrame:
     """Invert `encode_frame`."""
     return _decode(content).to_pandas()
+
+
+def encode_matrix(values: np.ndarray, names: Axes) -> bytes:
+    """Return a matrix as a Parquet table, whose first column names its rows.
+
+    The shorter side becomes the columns, as each costs Parquet a fixed time and space.
+    """
+    transposed = values.shape[1] > values.shape[0]
+    axes = list(names.items())
+    (title, rows), (_, columns) = axes[::-1] if transposed else axes
+    by_column = np.ascontiguousarray(values if transposed else values.T)
+    headers = [str(name) for name in columns]
+    while title in headers:
+        title += "_"
+    table = pa.table([pa.array(rows), *by_column], [title, *headers])
+    table = table.replace_schema_metadata({"transposed": json.dumps(transposed)})
+    return _encode(table, compression="none", use_dictionary=False)
+
+
+def decode_matrix(content: bytes) -> np.ndarray:
+    """Invert `encode_matrix`."""
+    table = _decode(content)
+    columns = [column.to_numpy() for column in table.columns[1:]]
+    return np.stack(columns, axis=0 if json.loads(table.schema.metadata[b"transposed"]) else 1)
 
 
 def encode_values(values: Mapping[str, Any]) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, Union, get_args, get_origin, get_type_hin
 import pandas as pd
 
 from raypipe.notes import Note, as_json
+from raypipe.storage.encoding import Axes
 
 Parts = dict[str, object]
 """Named data frames, arrays and JSON values."""
@@ -35,6 +36,10 @@ class Record:
     def from_parts(cls, parts: Stored) -> Self:
         """Invert `to_parts`."""
         return _fields_from_parts(cls, parts)
+
+    def axes(self) -> Mapping[str, Axes]:
+        """Return the names of the rows and columns of those parts that are matrices."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def nest(prefix: str, parts: Mapping[str, object]) -> Parts:
 def unnest(prefix: str, parts: Stored) -> dict[str, Any]:
     """Return the parts that `nest` put under `prefix`."""
     start = f"{prefix}/"
-    return {name.removeprefix(start): v for name, v in parts.items() if name.startswith(start)}
+    return {name.removeprefix(start): parts[name] for name in parts if name.startswith(start)}
 
 
 def field_types(kind: type) -> dict[str, Any]:

@@ -72,6 +72,28 @@ def test_an_artifact_with_a_truncated_file_is_not_finished(any_uri, victim):
         artifact.read()
 
 
+@pytest.mark.parametrize("shape", [(2, 5), (5, 2), (1, 1)])
+def test_a_matrix_is_a_table_that_other_programs_read_and_is_fetched_on_demand(tmp_path, shape):
+    values = np.random.default_rng(0).random(shape, np.float32)
+    values[0, 0] = np.nan
+    samples, features = ["feature", *"bcde"][: shape[0]], [*"vwxyz"][: shape[1]]
+    artifact = Artifact(Location.of(tmp_path), "cohort", "key")
+    artifact.write({"m": values, "n": 1}, {}, {"m": {"sample": samples, "feature": features}})
+
+    (file,) = (tmp_path / artifact.folder).glob("m-*.parquet")
+    table = pd.read_parquet(file)
+    table = table.set_index(table.columns[0])
+
+    assert table.shape[1] == min(shape)
+    by_sample = table if table.index.name == "sample" else table.T
+    np.testing.assert_array_equal(by_sample.loc[samples, features], values)
+    np.testing.assert_array_equal(artifact.read()["m"], values, strict=True)
+    file.unlink()
+    assert artifact.read()["n"] == 1
+    with pytest.raises(StorageError, match="damaged"):
+        artifact.read()["m"]
+
+
 def test_a_newer_format_is_refused(any_uri):
     artifact = Artifact(Location.of(any_uri), "cohort", "key")
     artifact.location.write(f"{artifact.folder}/manifest.json", json.dumps({"format": 4}).encode())

@@ -23,6 +23,8 @@ def traces(out, needles):
             frame = decode_frame(content)
             packed = list(frame) == ["name", "dtype", "shape", "data"]
             content = b"".join(frame["data"]) if packed else frame.to_csv().encode()
+            numbers = frame.select_dtypes("float32").to_numpy()
+            content += numbers.tobytes() + numbers.T.tobytes()
         if any(needle in path.encode() + content for needle in needles):
             found.append(path)
     return found
