@@ -123,7 +123,9 @@ def to_tsv(table: pd.DataFrame) -> bytes:
     """Return the table as TSV, with an apostrophe before text that a spreadsheet would run."""
     header = _guarded(pa.array(table.columns, pa.string())).to_pylist()
     rows = pc.binary_join_element_wise(*(_cells(column) for _, column in table.items()), "\t")
-    return "".join(f"{row}\n" for row in ["\t".join(header), *rows.to_pylist()]).encode()
+    lines = pa.LargeListArray.from_arrays([0, len(rows)], rows.cast(pa.large_string()))
+    body = pc.binary_join(lines, pa.scalar("\n", pa.large_string()))[0].as_buffer()
+    return b"".join(["\t".join(header).encode(), b"\n", body, b"\n" * bool(len(rows))])
 
 
 def _cells(column: pd.Series) -> pa.Array:
@@ -134,8 +136,12 @@ def _cells(column: pd.Series) -> pa.Array:
         whole = pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))
         text = pc.if_else(whole, pc.binary_join_element_wise(text, ".0", ""), text)
     else:
-        text = pa.array(column.astype("string"), pa.string())
-    return (text if is_numeric_dtype(column) else _guarded(text)).fill_null("")
+        # Each distinct value is spelt once: a long table repeats its assays, clusters and genes.
+        codes, distinct = column.factorize()
+        text = pa.array(distinct.astype("string"), pa.string())
+        text = text if is_numeric_dtype(column) else _guarded(text)
+        text = text.take(pa.array(codes, mask=codes < 0))
+    return text.fill_null("")
 
 
 def _guarded(text: pa.Array) -> pa.Array:
