@@ -22,7 +22,7 @@ from raypipe.reporting.source import MIN_GROUP, Source
 
 POOLED = "(other or unknown)"
 _RECORD = ("command", "artifacts", "libraries")
-_PRIVATE_SETTINGS = {"title": None, "match": {"origin": {}}}
+_PRIVATE_SETTINGS: dict[str, Json] = {"title": None, "match": {"origin": {}}}
 _NAMES = ("sample", "nearest_tumour")
 _CLUSTERS = ("cluster", "other", "marker_of")
 _NOT_COUNTS = frozenset(

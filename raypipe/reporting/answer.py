@@ -1,29 +1,42 @@
 """The top of the page: what was found, how sure it is, and what to worry about."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
 from raypipe.notes import Note
-from raypipe.reporting.attributions import leading_scores
 from raypipe.reporting.blocks import (
+    LEVEL,
     Blocks,
-    Cell,
+    Lines,
     Table,
     Text,
+    Value,
     chip,
     feature_names,
-    interval,
     number,
     p_is,
     plain,
     public,
+    subgroup_chip,
 )
-from raypipe.reporting.source import MIN_GROUP, NoData, Source
+from raypipe.reporting.source import MIN_GROUP, Source
 
-LEVEL = 0.05
+_FIRM, _NAMED, _GENE_SETS = 0.8, 4, 3
+_UNTESTED = "Whether the clusters are distinct was not tested, so treat them as exploratory."
+_VERDICTS = {
+    "distinct": "Few samples lie between the groups, and the groups come back under resampling.",
+    "continuum": "The samples vary, but no gap separates the groups.",
+    "none": "Data without subtypes would give groups like these.",
+    "inconclusive": "The groups pass the test, but one is too small or unstable to rely on.",
+    "confounded": "The groups follow a technical variable, and vanish within its strata.",
+}
+_SPLITS = {
+    "distinct": "distinct",
+    "continuum": "regions of a continuum",
+    "none": "stable, but no evidence of subtypes",
+}
 
 
 def listed(names: list[str]) -> str:
@@ -36,11 +49,182 @@ def covariates(endpoint: Mapping[str, Any]) -> str:
     return listed(list(dict.fromkeys(term.split("=")[0] for term in endpoint["cox_covariates"])))
 
 
-def survival_sentences(source: Source, endpoint: str) -> list[str]:
-    """Return whether an endpoint differs between the subtypes, then the finer points."""
-    found = source.summary["endpoints"][endpoint]
+def about(source: Source) -> str:
+    """Return the line above the headline, which names the study and its assays."""
+    name = source.record.get("settings", {}).get("title") or source.record.get("study")
+    assays = ", ".join(source.summary.get("assays", {}))
+    parts = [name, assays, f"raypipe {source.command}", "anonymous" * source.anonymous]
+    return " · ".join(filter(None, parts))
+
+
+def headline(source: Source) -> str:
+    """Return the result in one line."""
+    if source.command == "compare":
+        return f"{len(source.table('runs'))} runs side by side"
+    summary, n = source.summary, f"{source.summary['n_samples']:,} samples"
+    if source.command == "match":
+        return f"{summary['n_fit']:,} of {n} fit the tumours"
+    if source.command == "predict":
+        return f"{summary['n_called']:,} of {n} were given a subtype"
+    k, verdict = len(set(source.clusters)), summary["verdict"]
+    kind = "cluster" if source.command == "cluster" else "subtype"
+    if verdict == "distinct" and summary["exploratory"]:
+        return f"{k} exploratory groups among {n}"
+    if verdict == "none" and _given(source):
+        return f"No evidence that these {k} groups of {n} are {kind}s"
+    causes = listed(list(summary.get("confounded_by") or [])) or "a technical variable"
+    return {
+        "distinct": f"{k} distinct {kind}s among {n}",
+        "continuum": f"A continuum of {n}, cut into {k} groups",
+        "none": f"No evidence of {kind}s among {n}",
+        "inconclusive": f"Inconclusive: {k} possible {kind}s among {n}",
+        "confounded": f"{k} groups among {n}, confounded by {causes}",
+    }.get(verdict, f"{k} clusters among {n}")
+
+
+def _given(source: Source) -> str:
+    """Return a sentence if the study, and not the data, chose the clusters or their number."""
+    if "partition" in source.record["artifacts"]:
+        return "The study gave these clusters; raypipe only tests and describes them."
+    if (k := source.record["settings"]["k"]) != "auto":
+        return f"The study set k = {k}, so the data did not choose the number of {source.noun}s."
+    return ""
+
+
+@public
+def certainty(source: Source) -> Blocks:
+    """The verdict, who chose k, and how many samples have a sure place."""
+    notes = map(Note.from_json, source.summary.get("verdict_notes", []))
+    verdict = source.summary.get("verdict_text") or " ".join(str(n.withheld()) for n in notes)
+    lines = [_given(source), verdict or _VERDICTS.get(source.summary["verdict"], _UNTESTED)]
+    if source.has("silhouettes") and not source.anonymous and source.summary["verdict"] != "none":
+        firm = int((source.samples["confidence"] >= _FIRM).sum())
+        lines.append(
+            f"{firm:,} of the {len(source.clusters):,} samples are placed with a confidence of "
+            f"{_FIRM} or more. Confidence runs from 0 to 1, and says how firmly a sample keeps its "
+            f"{source.noun} when the cohort is resampled."
+        )
+    yield Text([line for line in lines if line], "How many, and how sure?")
+
+
+@public
+def marks(source: Source) -> Blocks:
+    """A row for each subtype, with what sets it apart. Groups of chance have no markers."""
+    total, real = sum(source.sizes.values()), source.summary["verdict"] != "none"
+    columns: dict[str, list[Value]] = {
+        source.noun.capitalize(): [chip(source, c) for c in source.sizes],
+        "Samples": [f"{n:,} ({n / total:.0%})" for n in source.sizes.values()],
+    }
+    if real:
+        columns["What sets it apart"] = [Lines(_findings(source, c)) for c in source.sizes]
+        markers = [source.rows("markers", cluster=c) for c in source.sizes]
+        columns["Markers"] = [Lines(named_markers(source, rows, "t")) for rows in markers]
+    columns = {head: cells for head, cells in columns.items() if any(cells)}
+    caption = f"Each {source.noun} is compared with all others. "
+    caption += "A gene set is named only if it differs more than random sets do. " * (
+        "What sets it apart" in columns and source.command == "run"
+    )
+    caption += f"These data formed the {source.noun}s, so the differences describe them."
+    if source.summary["verdict"] == "confounded":
+        caption += " They may be technical."
+    if not real:
+        caption = "No markers are named: any cut through a cohort would have some."
+    title = "What marks each?" if real else "The groups"
+    yield Table(title, list(columns), list(zip(*columns.values(), strict=True)), caption, [1])
+
+
+def _findings(source: Source, cluster: int) -> list[str]:
+    if source.command == "cluster":
+        rows = source.rows("top_features", cluster=cluster).head(_NAMED)
+        return [plain(name) for name in rows.get("feature", [])]
+    if source.has("differential"):
+        rows = source.rows("headlines", cluster=cluster)
+        rows = rows[rows["source"] != "feature"] if len(rows) else rows
+        return [_finding(source, row) for row in rows.to_dict("records")]
+    # Formats 1 and 2 have no headlines.
+    found = []
+    if len(rows := source.rows("activity", cluster=cluster)):
+        rows = rows[beyond_chance(rows) & rows["assay"].map(lambda a: source.traits(a).abundance)]
+        for row in rows.loc[rows["difference"].abs().nlargest(_GENE_SETS).index].itertuples():
+            how = source.direction(row.assay, row.difference > 0)
+            found.append(f"{plain(row.gene_set)}: {how} ({row.n_features:,}\xa0genes)")
+    for assay in source.summary.get("mutations", {}).values():
+        if genes := assay.get("enriched", {}).get(str(cluster)):
+            found.append(f"{', '.join(genes[:_NAMED])}: mutated more often")
+    return found
+
+
+def beyond_chance(activity: pd.DataFrame) -> pd.Series:
+    """Return which gene sets differ by more than random sets of their size do."""
+    return ~activity["difference"].between(activity["random_low"], activity["random_high"])
+
+
+def _finding(source: Source, row: Mapping[str, Any]) -> str:
+    name, kind = plain(row["name"]), row["source"]
+    if kind in ("arm", "mutation"):
+        how = (
+            row["direction"] if kind == "arm" else source.direction(row["assay"], row["effect"] > 0)
+        )
+        shares = ""
+        if "share" in row:
+            shares = f" ({row['share']:.0%} against {row['share_elsewhere']:.0%})"
+        return f"{'Arm ' * (kind == 'arm')}{name}: {how}{shares}"
+    if kind == "marker_score":
+        name = f"{name.capitalize()} score"
+    how = source.direction(row["assay"], row["direction"] == "up")
+    return f"{name}: {how} ({row['n_genes']:,.0f}\xa0genes)"
+
+
+def named_markers(source: Source, rows: pd.DataFrame, statistic: str) -> list[str]:
+    """Return a line for the strongest markers that are up, and one for those that are down.
+
+    Each line keeps to one assay, and says what its direction means there.
+    """
+    if rows.empty:
+        return []
+    rows, lines = rows[~rows["assay"].map(lambda assay: source.traits(assay).binary)], []
+    for sign in (1, -1):
+        ranked = rows[sign * rows[statistic] > 0].sort_values(statistic, ascending=sign < 0)
+        if len(ranked):
+            assay = ranked["assay"].iloc[0]
+            names = feature_names(ranked[ranked["assay"] == assay].head(_NAMED), short=True)
+            how = source.direction(assay, sign > 0)
+            lines.append(f"{how[0].upper()}{how[1:]}: {', '.join(dict.fromkeys(names))}")
+    return lines
+
+
+@public
+def tree(source: Source) -> Blocks:
+    """A row for each subtype or subgroup that divides."""
+    nodes = source.table("subgroups").set_index("subgroup")
+    parents = nodes.index.map(lambda name: name.rpartition(".")[0])
+    endpoint = next(iter(source.summary["endpoints"]), None)
+    rows: list[list[Value]] = []
+    for parent, parts in nodes[parents != ""].groupby(parents[parents != ""], sort=False):
+        verdict, p = nodes.loc[parent, ["verdict", "p_value"]]
+        tests = source.rows("split_survival", endpoint=endpoint, split=parent)
+        q = tests["q_value"].iloc[0] if len(tests) else float("nan")
+        differs = "differs" if q < LEVEL else "not shown to differ"
+        rows.append(
+            [
+                subgroup_chip(source, parent),
+                ", ".join(f"{name} (n\xa0=\xa0{n:,})" for name, n in parts["n"].items()),
+                _SPLITS.get(verdict, number(verdict)) + f" ({p_is(p)})" * pd.notna(p),
+                "–" if pd.isna(q) else f"{differs} ({p_is(q, 'q')})",
+            ]
+        )
+    if rows:
+        width = 3 + any(row[3] != "–" for row in rows)
+        heads = ["Group", "Divides into", "The parts are", f"{endpoint} between them"][:width]
+        caption = "Each group was examined again, alone. subgroups.tsv has the whole tree."
+        yield Table("Do they divide further?", heads, [row[:width] for row in rows], caption)
+
+
+def survival_sentence(source: Source, endpoint: str) -> str:
+    """Return whether an endpoint differs between the subtypes."""
+    found, groups = source.summary["endpoints"][endpoint], f"the {source.noun}s"
     if (p := found.get("p_value")) is None:
-        return [f"{endpoint} could not be compared between the subtypes."]
+        return f"{endpoint} could not be compared between {groups}."
     adjusted = found.get("p_value_adjusted") or p
     test = f"log-rank {p_is(p)}"
     if (draws := found.get("permutations")) and p <= 1 / (draws + 1):
@@ -48,55 +232,33 @@ def survival_sentences(source: Source, endpoint: str) -> list[str]:
     if adjusted != p:
         test += f", {p_is(adjusted)} after allowing for the other endpoints"
     claim = "differs" if adjusted < LEVEL else "is not shown to differ"
-    first = (
-        f"{endpoint} {claim} between the subtypes ({test}; {found['events']:,} events in "
+    text = (
+        f"{endpoint} {claim} between {groups} ({test}; {found['events']:,} events in "
         f"{found['n']:,} patients)."
     )
-    groups = source.rows("survival_by_cluster", endpoint=endpoint)
-    if adjusted < LEVEL and "rmst" in groups and groups["rmst"].notna().any():
-        ranked = groups.dropna(subset="rmst").sort_values("rmst")["cluster"].map(source.phrase)
-        first += f" It is longest in {ranked.iloc[-1]} and shortest in {ranked.iloc[0]}."
+    means = source.rows("survival_by_cluster", endpoint=endpoint)
+    if adjusted < LEVEL and "rmst" in means and means["rmst"].count() > 1:
+        ranked = means.dropna(subset="rmst").sort_values("rmst")["cluster"].map(source.phrase)
+        text += f" It is longest in {ranked.iloc[-1]} and shortest in {ranked.iloc[0]}."
     if found.get("cox_covariates") and (cox := found.get("cox_p_value")) is not None:
         adds = "add to" if cox < LEVEL else "are not shown to add to"
-        first += f" As predictors, the subtypes {adds} {covariates(found)} (Cox {p_is(cox)})."
+        text += f" As predictors, {groups} {adds} {covariates(found)} (Cox {p_is(cox)})."
     if found.get("out_of_fold"):
-        first += (
+        text += (
             " The fit saw this outcome, so each patient's subtype here is from a fit without them."
         )
-    return [first, *_concordance(source, found)]
-
-
-def _concordance(source: Source, found: Mapping[str, Any]) -> list[str]:
-    def figure(name: str) -> str:
-        return interval(found[name], *(found.get(f"{name}_interval") or (None, None)))
-
-    if found.get("c_index") is None:
-        return []
-    if source.record["command"] == "predict":
-        return [f"The training run's order of risk has a c-index of {figure('c_index')} here."]
-    text = f"The scores have a cross-validated c-index of {figure('c_index')}, where 0.5 is chance."
-    if source.outcomes.covariates and found.get("c_index_gain") is not None:
-        text = (
-            f"With the covariates, the scores have a cross-validated c-index of "
-            f"{figure('c_index')}. The covariates alone have {figure('c_index_covariates')}, so "
-            f"the gain is {figure('c_index_gain')}."
-        )
-    if found.get("transductive"):
-        text += " The embedding saw every patient's assays."
-    return [text]
+    return text
 
 
 def label_sentence(source: Source, label: str) -> str:
     """Return how well the subtypes agree with known classes."""
     found = source.summary["labels"][label]
     if found.get("ari") is None:
-        return f"The subtypes could not be compared with {label}."
+        return f"The {source.noun}s could not be compared with {label}."
     text = (
-        f"The subtypes agree with the label “{label}” at an adjusted Rand index of "
-        f"{number(found['ari'])} (0 is chance and 1 identity; {found['n']:,} patients)."
+        f"The agreement with the label “{label}” is {number(found['ari'])}, where 0 is chance and "
+        f"1 the same grouping (adjusted Rand index; {found['n']:,} patients)."
     )
-    if found.get("auc") is not None:
-        text += f" The scores tell its classes apart with a mean AUC of {number(found['auc'])}."
     if found.get("out_of_fold"):
         text += (
             " The fit saw this label, so each patient's subtype here is from a fit without them."
@@ -104,117 +266,10 @@ def label_sentence(source: Source, label: str) -> str:
     return text
 
 
-def headline(source: Source) -> str:
-    """Return the result in one line."""
-    if source.record["command"] == "compare":
-        return f"{len(source.table('runs'))} runs side by side"
-    summary, k = source.summary, len(set(source.clusters) - {0})
-    n = f"{summary['n_samples']:,}"
-    if source.record["command"] == "match":
-        return f"{summary['n_fit']:,} of {n} samples fit the tumours"
-    if source.record["command"] == "predict":
-        return f"{summary['n_called']:,} of {n} samples were given a subtype"
-    if summary["verdict"] == "distinct" and summary["exploratory"]:
-        return f"{k} exploratory groups among {n} samples"
-    return {
-        "distinct": f"{k} distinct {source.noun}s among {n} samples",
-        "continuum": f"A continuum of {n} samples, in {k} groups",
-        "none": f"No evidence of {source.noun}s among {n} samples",
-    }.get(summary["verdict"], f"{k} clusters among {n} samples")
-
-
-_UNTESTED = "Whether the clusters are distinct was not tested, so treat them as exploratory."
-_VERDICTS = {
-    "distinct": "Few samples lie between the groups, and the groups come back under resampling.",
-    "continuum": "The samples vary, but no gap separates the groups.",
-    "none": "Data without subtypes would give groups like these.",
-}
-_FIRM, _NAMED, _CLEAR = 0.8, 3, 0.5
-
-
-def _verdict(source: Source) -> str:
-    notes = map(Note.from_json, source.summary.get("verdict_notes", []))
-    text = source.summary.get("verdict_text") or " ".join(str(n.withheld()) for n in notes)
-    return text or _VERDICTS.get(source.summary["verdict"], _UNTESTED)
-
-
-@public
-def certainty(source: Source) -> Blocks:
-    """The verdict, and how many samples keep their cluster under resampling."""
-    lines = [_verdict(source)]
-    if source.has("silhouettes") and not source.anonymous:
-        firm = (source.samples["confidence"] >= _FIRM).mean()
-        baseline = source.summary.get("baseline", {}).get("text", "")
-        lines.append(
-            f"{firm:.0%} of the samples keep their cluster in {_FIRM:.0%} of resamples or more. "
-            f"{baseline}"
-        )
-    yield Text(lines, "How many, and how sure?")
-
-
-@public
-def marks(source: Source) -> Blocks:
-    """A row for each subtype, with what sets it apart."""
-    columns = {
-        "Confidence": _confidence,
-        "Leading pathways or scores": _scores,
-        "Markers": _markers,
-        "Enriched mutations": _mutations,
-    }
-    found = {title: [cell(source, c) for c in source.sizes] for title, cell in columns.items()}
-    found = {title: cells for title, cells in found.items() if any(cells)}
-    rows: list[list[str | Cell]] = [
-        [
-            chip(source, c),
-            f"{n:,} ({n / sum(source.sizes.values()):.0%})",
-            *(v[i] for v in found.values()),
-        ]
-        for i, (c, n) in enumerate(source.sizes.items())
-    ]
-    caption = "Arrows compare with the other subtypes." if "Markers" in found else ""
-    heads = [source.noun.capitalize(), "Samples", *found]
-    yield Table("What marks each?", heads, rows, caption, [1, 2] if "Confidence" in found else [1])
-
-
-def _confidence(source: Source, cluster: int) -> str:
-    own = source.samples["confidence"][source.clusters == cluster]
-    return number(own.mean()) if source.has("silhouettes") else ""
-
-
-def _arrowed(names: list[str], values: pd.Series, least: float = 0) -> str:
-    arrows = ["\xa0↑" if v > least else "\xa0↓" if v < -least else "" for v in values]
-    return "; ".join(name + arrow for name, arrow in zip(names, arrows, strict=True))
-
-
-def _scores(source: Source, cluster: int) -> str:
-    with suppress(NoData):
-        rows = leading_scores(source).query(f"cluster == {cluster}").head(_NAMED)
-        return _arrowed([plain(name) for name in rows["score"]], rows["activity"], _CLEAR)
-    rows = source.rows("top_features", cluster=cluster).head(_NAMED)
-    return "; ".join(plain(name) for name in rows.get("feature", []))
-
-
-def _markers(source: Source, cluster: int) -> str:
-    if (rows := source.rows("markers", cluster=cluster)).empty:
-        return ""
-    rows = pd.concat(
-        [rows.query("t > 0").nlargest(_NAMED, "t"), rows.query("t < 0").nsmallest(1, "t")]
-    )
-    return _arrowed(feature_names(rows), rows["t"])
-
-
-def _mutations(source: Source, cluster: int) -> str:
-    found = source.summary.get("mutations", {}).values()
-    genes = [gene for assay in found for gene in assay.get("enriched", {}).get(str(cluster), [])]
-    return ", ".join(genes[:_NAMED]) + (
-        f" and {len(genes) - _NAMED} more" if genes[_NAMED:] else ""
-    )
-
-
 @public
 def survival(source: Source) -> Blocks:
     """The main test of each endpoint."""
-    lines = [survival_sentences(source, name)[0] for name in source.entry("endpoints")]
+    lines = [survival_sentence(source, name) for name in source.entry("endpoints")]
     yield Text(lines, "Does survival differ?")
 
 
@@ -225,10 +280,9 @@ def meaning(source: Source) -> Blocks:
     if (clinical := source.summary.get("clinical", {})).get("tested"):
         names = clinical["associated"]
         named = listed(names[:8] + ([f"{len(names) - 8} more"] if names[8:] else []))
+        claim = f"differ in {named}" if names else "are not shown to differ in any of them"
         lines.append(
-            f"The subtypes differ in {named} (q < 0.05, allowing for all clinical variables)."
-            if names
-            else "The subtypes are not shown to differ in any clinical variable (q < 0.05)."
+            f"Of the clinical variables, the {source.noun}s {claim} (false discovery rate 5%)."
         )
     if lines:
         yield Text(lines, "Do they match what is known?")
@@ -241,9 +295,17 @@ def worries(source: Source) -> Blocks:
     if warnings := source.warnings:
         yield Text([source.words(warning) for warning in warnings], title, "warning")
     else:
-        tested = source.summary.get("confounders", {}).get("tested")
-        more = f" The subtypes were tested against {listed(tested)}." if tested else ""
-        yield Text([f"No check gave a warning.{more}"], title)
+        text, tested = (
+            "No check gave a warning.",
+            source.summary.get("confounders", {}).get("tested"),
+        )
+        if tested:
+            text += f" The {source.noun}s were tested against {listed(tested)}."
+            if weak := [
+                n for n in source.summary.get("clinical", {}).get("associated", []) if n in tested
+            ]:
+                text += f" They differ in {listed(weak)}, but too weakly for a warning."
+        yield Text([text], title)
 
 
 @public

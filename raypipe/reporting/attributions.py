@@ -1,13 +1,11 @@
-"""Why patients fall in a subtype, by Deep SHAP, and the search for one of them."""
+"""Why patients fall in a subtype, by Deep SHAP."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import pandas as pd
 
 from raypipe.reporting.blocks import (
     Blocks,
-    LookUp,
     Plot,
     feature_names,
     number,
@@ -52,8 +50,8 @@ def scores(source: Source) -> Blocks:
     rows, best = _ranked(source, table, lambda rows: [plain(name) for name in rows["score"]])
     rows.column(WIDTH - 0.9, "Separation, SD", [number(v) for v in best["separation"]], "right")
     caption = (
-        "A patient's margin is the cosine with their own subtype less that with its best rival. "
-        "Separation is the score's distance from the other subtypes"
+        "A patient's margin is the likeness (cosine) to their own subtype less that to the "
+        "closest other. Separation is the score's distance from the other subtypes"
     )
     if best["activity"].notna().any():
         rows.column(WIDTH - 0.05, "Activity, SD", _signed(best["activity"]), "right")
@@ -119,79 +117,3 @@ def by_assay(source: Source) -> Blocks:
         heads = {"cluster": "Subtype", "assay": "Assay", "score": "Leading pathways"}
         title = "The leading pathways by each assay alone"
         yield tabulate(source, listed, heads, title, file="subtype_scores", most=60, folded=True)
-
-
-_FIELDS = {
-    "fit": "Fits the tumours",
-    "score": "Score",
-    "nearest_tumour": "Nearest tumour",
-    "confidence": "Confidence",
-    "silhouette": "Silhouette",
-    "margin": "Margin",
-    "rival": "Closest other subtype",
-    "closest": "Closest subtype",
-    "coverage": "Coverage",
-    "reason": "Set apart",
-    "detail": "Detail",
-    "leading_pathways": "Leading pathways",
-}
-
-
-def look_up(source: Source) -> Blocks:
-    """Each sample's subtype, the study's own clinical variables, and the reasons for the call."""
-    table = source.samples.set_index("sample")
-    for more in (source.rows("silhouettes"), source.rows("margins"), source.rows("set_apart")):
-        if len(more):
-            more = more.set_index("sample")
-            table = table.join(more[more.columns.difference(table.columns)])
-    for name in {"rival", "closest"} & set(table):
-        table[name] = table[name].map(source.label)
-    titles = _FIELDS | ({"reason": "No call"} if source.record["command"] == "predict" else {})
-    fields = [(title, table[name]) for name, title in titles.items() if name in table]
-    outcomes = source.outcomes
-    fields += [
-        (n, outcomes.clinical[n]) for n in dict.fromkeys(outcomes.labels + outcomes.covariates)
-    ]
-    for name, endpoint in outcomes.endpoints.items():
-        events = endpoint["event"].map({0: "censored", 1: "event"})
-        fields += [(f"{name} time", endpoint["time"]), (f"{name} status", events)]
-    reasons = []
-    scores = source.rows("patient_scores")
-    for kind, rows in scores.groupby("kind", sort=False) if len(scores) else ():
-        names = rows["score"].map({name: plain(name) for name in rows["score"].unique()})
-        reasons.append(_reasons(f"Leading {kind}s", rows, names, table.index))
-    if len(rows := source.rows("patient_features")):
-        high = rows["z"] >= 0
-        levels = (rows["assay"] + high.map({True: " high", False: " low"})).mask(
-            rows["assay"].isin(source.summary.get("mutations", {})),
-            high.map({True: "mutated", False: "not mutated"}),
-        )
-        names = pd.Series(feature_names(rows), rows.index) + ", " + levels
-        reasons.append(_reasons("Leading features", rows, names, table.index))
-    subtypes = {c: [source.label(c or None), colour(c or None)] for c in (0, *source.sizes)}
-    yield LookUp(
-        {
-            "samples": table.index.tolist(),
-            "clusters": source.clusters.tolist(),
-            "subtypes": subtypes,
-            "fields": [[title, _values(values.reindex(table.index))] for title, values in fields],
-            "reasons": reasons,
-        }
-    )
-
-
-def _values(column: pd.Series) -> list[Any]:
-    if pd.api.types.is_float_dtype(column):
-        column = column.round(2).where(column.abs() < float("inf"))
-    return column.astype(object).where(column.notna(), None).tolist()
-
-
-def _reasons(title: str, rows: pd.DataFrame, names: pd.Series, samples: pd.Index) -> dict[str, Any]:
-    codes, distinct = pd.factorize(names)
-    return {
-        "title": title,
-        "names": distinct.tolist(),
-        "sample": samples.get_indexer(rows["sample"]).tolist(),
-        "name": codes.tolist(),
-        "value": rows["contribution"].astype(float).fillna(0).round(4).tolist(),
-    }

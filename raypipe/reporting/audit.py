@@ -54,3 +54,8 @@ def files(source: Source) -> Blocks:
         table = table.assign(name=table["name"].map(basename), sha256=table["sha256"].str[:16])
         heads = {"name": "File", "sha256": "SHA-256 begins", "licence": "Licence"}
         yield tabulate(source, table, heads, "Input files", most=40, folded=True)
+
+
+def tables(source: Source) -> Blocks:
+    """A link to every table of the result."""
+    yield Text([", ".join(f"{name}.tsv" for name in sorted(source.tables))], "All tables")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,11 @@ from raypipe.reporting.source import Source, colour
 if TYPE_CHECKING:
     from raypipe.reporting.figures import Sheet
 
-MAX_ROWS = 12
+MAX_ROWS, LEVEL = 12, 0.05
+DESCRIPTIVE = (
+    "These data helped to form the clusters, so the figures describe them and test nothing."
+)
+_FIGURE = re.compile(r"(about |under |over )?[\d,]+%?")
 _COLLECTION = re.compile(r"^(PID|REACTOME|HALLMARK|KEGG|BIOCARTA|WP|GOBP)_")
 
 
@@ -23,6 +27,13 @@ class Cell:
 
     text: str
     colour: str
+
+
+class Lines(tuple[str, ...]):
+    """Several lines in one cell."""
+
+
+Value = str | Cell | Lines
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ class Table:
 
     title: str
     heads: Sequence[str | Cell]
-    rows: Sequence[Sequence[str | Cell]]
+    rows: Sequence[Sequence[Value]]
     caption: str = ""
     numeric: Sequence[int] = ()
     folded: bool = False
@@ -58,9 +69,10 @@ class Plot:
 
 @dataclass(frozen=True)
 class LookUp:
-    """The data behind the search box, as JSON values."""
+    """The search box: what it finds, in words, and its data as JSON values."""
 
-    data: dict[str, Any] = field(default_factory=dict)
+    finds: str
+    data: dict[str, Any]
 
 
 Block = Text | Table | Plot | LookUp
@@ -122,16 +134,24 @@ def plain(name: Any) -> str:
     return short if short == str(name) else short.replace("_", " ")
 
 
-def feature_names(rows: pd.DataFrame) -> list[str]:
-    """Return each feature's name, with its gene if that is another."""
+def feature_names(rows: pd.DataFrame, *, short: bool = False) -> list[str]:
+    """Return each feature's name, with its gene if that is another, or the gene alone if short."""
     genes = rows["gene"].fillna("") if "gene" in rows else [""] * len(rows)
     pairs = zip(rows["feature"], genes, strict=True)
+    if short:
+        return [gene or name for name, gene in pairs]
     return [f"{gene} ({name})" if gene and gene != name else name for name, gene in pairs]
 
 
 def chip(source: Source, cluster: Any) -> Cell:
     """Return a cluster's label in its colour."""
     return Cell(source.label(cluster), colour(cluster))
+
+
+def subgroup_chip(source: Source, subgroup: str) -> Cell:
+    """Return a node of the tree in the colour of its cluster."""
+    cluster, _, below = subgroup.partition(".")
+    return Cell(subgroup, colour(cluster)) if below else chip(source, int(cluster))
 
 
 def tabulate(
@@ -154,6 +174,8 @@ def tabulate(
         values = rows[name].head(most).tolist()
         if name.endswith("cluster") and name != "smallest_cluster":
             return [chip(source, value) for value in values]
+        if name in ("subgroup", "split"):
+            return [subgroup_chip(source, value) for value in values]
         return [(p_value if "p_value" in name or "q_value" in name else number)(v) for v in values]
 
     names = [name for name in heads if name in rows and rows[name].notna().any()]
@@ -161,14 +183,16 @@ def tabulate(
     numeric = [
         i
         for i, name in enumerate(names)
-        if pd.api.types.is_numeric_dtype(rows[name]) and not isinstance(columns[i][0], Cell)
+        if not isinstance(columns[i][0], Cell)
+        and (pd.api.types.is_numeric_dtype(rows[name]) or _FIGURE.fullmatch(str(columns[i][0])))
     ]
     if len(rows) > most:
         caption += f" The first {most} of {len(rows):,} rows."
     if file:
         caption += f" In full: {file}.tsv."
     body = list(zip(*columns, strict=True))
-    return Table(title, [heads[name] for name in names], body, caption.strip(), numeric, folded)
+    titles = [source.noun.capitalize() if heads[n] == "Subtype" else heads[n] for n in names]
+    return Table(title, titles, body, caption.strip(), numeric, folded)
 
 
 def with_intervals(table: pd.DataFrame, name: str, prefix: str = "") -> pd.DataFrame:

@@ -90,7 +90,9 @@ def agreement(source: Source, label: str) -> Blocks:
     # Each step of a curve is a patient.
     curves = pd.DataFrame() if source.anonymous else source.rows("label_roc", label=label)
     right = 4.1 if len(curves) else 6.0
-    sheet.heading(0, 0.1, f"{'(a) ' if len(curves) else ''}From the subtypes to “{label}”", right)
+    sheet.heading(
+        0, 0.1, f"{'(a) ' if len(curves) else ''}From the {source.noun}s to “{label}”", right
+    )
     starts = [(source.label(cluster), colour(cluster)) for cluster in flows.index]
     flow(sheet, flows.to_numpy(), starts, list(tints.items()), right)
     caption = label_sentence(source, label)
@@ -102,7 +104,10 @@ def agreement(source: Source, label: str) -> Blocks:
             axes.plot(rows["false_positive_rate"], rows["true_positive_rate"], color=tints[name])
         areas = source.table("label_auc", label=label).set_index("class")["auc"]
         sheet.key([(f"{c} {number(areas[c])}", t) for c, t in tints.items() if c in areas], "AUC")
-        caption += " The curves are of a linear SVM on patients held out from it."
+        caption += (
+            " The curves leave the clusters aside: they are of a linear classifier on the scores, "
+            "for patients held out from it. An area (AUC) of 0.5 is chance and 1 is perfect."
+        )
     yield Plot(f"labels_{label}", f"Agreement with “{label}”", caption, sheet)
 
 
@@ -110,19 +115,22 @@ def agreement(source: Source, label: str) -> Blocks:
 def each_assay(source: Source) -> Blocks:
     """Each assay's clusters and c-index beside the joint ones."""
     table = source.table("each_assay").set_index("assay")
-    heads = {"assay": "Assay", "method": "Method", "n": "Patients", "ari": "ARI with joint"}
+    heads = {"assay": "Assay", "method": "Method", "n": "Patients", "ari": "Agreement with joint"}
     added = {}
     for i, label in enumerate(source.summary.get("labels", {})):
         if len(rows := source.rows("each_assay_labels", label=label)):
             added[f"ari_{i}"] = rows.set_index("assay")["ari"]
-            heads[f"ari_{i}"] = f"ARI with {label}"
+            heads[f"ari_{i}"] = f"Agreement with {label}"
     for i, endpoint in enumerate(source.summary["endpoints"]):
         if len(rows := source.rows("each_assay_survival", endpoint=endpoint)):
             rows = with_intervals(rows, "c_index").set_index("assay")
             added |= {f"p_value_{i}": rows["p_value"], f"c_index_{i}": rows["c_index"]}
             heads |= {f"p_value_{i}": f"{endpoint} p", f"c_index_{i}": f"{endpoint} c-index"}
     table = table.join(pd.DataFrame(added, table.index)).reset_index()
-    caption = "Each assay was embedded and clustered alone, into as many clusters as the joint run."
+    caption = (
+        "Each assay was embedded and clustered alone, into as many clusters as the joint run. "
+        "Agreement is the adjusted Rand index: 0 is chance and 1 the same grouping."
+    )
     yield tabulate(source, table, heads, "Each assay alone", caption, file="each_assay")
 
 

@@ -16,12 +16,13 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ft2font import LoadFlags
 from matplotlib.style import context
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Affine2D, ScaledTranslation
 
@@ -87,24 +88,25 @@ def shortened(text: str, room: float, size: float = SIZE) -> str:
 class Sheet(Figure):
     """A matplotlib figure that shows itself in a notebook and saves its text as text."""
 
-    def __init__(self) -> None:
-        super().__init__(figsize=(WIDTH, 0.1), dpi=72)
-        self.bottom = 0.0
+    def __init__(self, width: float = WIDTH) -> None:
+        super().__init__(figsize=(width, 0.1), dpi=72)
+        self.width, self.bottom = width, 0.0
         self._boxes: dict[Axes, tuple[float, float, float, float]] = {}
         corner = ScaledTranslation(0, 1, cast(Affine2D, self.transFigure))
-        self.inches = Affine2D().scale(1, -1) + self.dpi_scale_trans + corner
+        self._stretch = Affine2D().scale(1, -1)
+        self.inches = self._stretch + self.dpi_scale_trans + corner
 
     def reach(self, bottom: float) -> None:
         """Grow to hold what ends `bottom` inches from the top."""
         if bottom > self.bottom:
             self.bottom, tall = bottom, bottom + 0.06
-            self.set_size_inches(WIDTH, tall, forward=False)
+            self.set_size_inches(self.width, tall, forward=False)
             for axes in self._boxes:
                 self._place(axes)
 
     def _place(self, axes: Axes) -> None:
-        (left, top, width, height), tall = self._boxes[axes], self.bottom + 0.06
-        axes.set_position((left / WIDTH, 1 - (top + height) / tall, width / WIDTH, height / tall))
+        (left, top, width, height), wide, tall = self._boxes[axes], self.width, self.bottom + 0.06
+        axes.set_position((left / wide, 1 - (top + height) / tall, width / wide, height / tall))
 
     def panel(
         self, left: float, top: float, width: float, height: float, x: str = "", y: str = ""
@@ -171,8 +173,8 @@ class Sheet(Figure):
             self.write(x, y, title, color=GREY)
             x += width_of(title) + 0.1
         for text, fill in entries:
-            text = shortened(text, WIDTH - left - 0.2)
-            if x + 0.14 + width_of(text) > WIDTH:
+            text = shortened(text, self.width - left - 0.2)
+            if x + 0.14 + width_of(text) > self.width:
                 x, y = left, y + LINE
             squares.append((x, y - 0.045, 0.09, 0.09))
             colours.append(fill)
@@ -183,7 +185,7 @@ class Sheet(Figure):
 
     def scale(self, name: str, low: str, high: str, title: str, left: float = 0.02) -> None:
         """Add the key of a colour map, beneath all else."""
-        y, title = self.bottom + 0.1, shortened(f"{title}:", WIDTH - left - 2.2)
+        y, title = self.bottom + 0.1, shortened(f"{title}:", self.width - left - 1.8)
         self.write(left, y, title, color=GREY)
         start = left + width_of(title) + width_of(low) + 0.15
         self.write(start - 0.05, y, low, "right")
@@ -192,6 +194,26 @@ class Sheet(Figure):
             [(start + s * 0.8, y - 0.045, 0.08, 0.09) for s in steps], mpl.colormaps[name](steps)
         )
         self.write(start + 0.93, y, high)
+
+    def fit(self, width: float | None, height: float | None) -> None:
+        """Stretch the finished figure to a size in inches. If it shrinks, so does its text."""
+        before = self.get_size_inches()
+        across = (width or before[0]) / before[0]
+        down = height / before[1] if height else across
+        self._stretch.scale(across, down)
+        self.set_size_inches(before[0] * across, before[1] * down, forward=False)
+        if (shrunk := min(across, down)) < 1:
+            for text in self.findobj(Text):
+                text.set_fontsize(shrunk * float(text.get_fontsize()))
+            for lines in self.findobj(LineCollection):
+                lines.set_linewidth(shrunk * np.array(lines.get_linewidth()))
+
+    def encoded(self, format: str) -> bytes:
+        """Return a PDF or PNG file that is the same each time."""
+        buffer = io.BytesIO()
+        blank = {"CreationDate": None} if format == "pdf" else {}
+        self.savefig(buffer, format=format, metadata=blank)
+        return buffer.getvalue()
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         """Save as matplotlib does, at 300 dots an inch unless told otherwise."""
@@ -229,7 +251,7 @@ OTHER_COLOURS = (
     "#253494",
     "#c7e9f1",
 )
-_SMALL, _TALL, _MAX_LEVELS = 5.5, 0.2, 8
+_SMALL, _TALL, _MAX_CODES, MAX_LEVELS = 5.5, 0.2, 8, len(OTHER_COLOURS)
 
 
 class Group(NamedTuple):
@@ -369,13 +391,14 @@ class Columns:
         rows = {}
         for name, values in clinical.items():
             known = sorted(values.dropna().unique())
-            if 1 < len(known) <= _MAX_LEVELS:
+            numeric = pd.api.types.is_numeric_dtype(values)
+            if 1 < len(known) <= (_MAX_CODES if numeric else MAX_LEVELS):
                 names = [f"{v:g}" if isinstance(v, float) else str(v) for v in known]
                 tints = other_colours(names)
                 codes = pd.Categorical(values, known).codes
                 rows[str(name)] = to_rgba_array([*tints.values(), "white"])[codes]
                 self._keys.append((str(name), tints))
-            elif known[1:] and pd.api.types.is_numeric_dtype(values):
+            elif known[1:] and numeric:
                 shares = ((values - known[0]) / (known[-1] - known[0])).to_numpy(float)
                 shades = mpl.colormaps["bone_r"](0.1 + 0.9 * shares)
                 rows[str(name)] = np.where(np.isnan(shares)[:, None], to_rgba("white"), shades)

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from threadpoolctl import threadpool_limits
 
 from raypipe.clustering.partition import Clustering
-from raypipe.data.cohort import Cohort
 from raypipe.reporting.blocks import Blocks, Plot, plain, public
 from raypipe.reporting.figures import (
     DIVERGING,
@@ -25,12 +25,14 @@ from raypipe.reporting.figures import (
     label_room,
     shortened,
 )
+from raypipe.reporting.options import clinical_tracks, sheet_for
 from raypipe.reporting.source import NoData, Source, colour
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import directions, fit_scaler, standardise
 from raypipe.stats.seeds import generator
 
-_HEATMAP_ROWS, _MAX_TRACKS, MAP_DIMENSIONS, MIN_MAPPED = 32, 6, 30, 6
+_HEATMAP_ROWS, MAP_DIMENSIONS, MIN_MAPPED = 32, 30, 6
+_FACTORS, _COLUMNS, _MAP_FEATURES, _EXPLAINING = 24, 400, 2000, 10
 
 
 @public
@@ -39,11 +41,11 @@ def heatmap(source: Source) -> Blocks:
     scores = source.table("scores").iloc[:, 1:]
     z = standardise(scores.to_numpy(float))
     rows = _telling(z, source.clusters)
-    labels, sheet = [plain(name) for name in scores.columns[rows]], Sheet()
+    labels, sheet = [plain(name) for name in scores.columns[rows]], sheet_for(source)
     tracks = clinical_tracks(source)
-    left = label_room([*labels, *tracks.columns], 3.0)
-    columns = Columns(sheet, source.clusters[source.shown], left, WIDTH - 0.05)
-    columns.tracks(tracks.iloc[source.shown] if len(tracks) else tracks)
+    left = label_room([*labels, *tracks.columns], 0.42 * sheet.width)
+    columns = Columns(sheet, source.clusters[source.shown], left, sheet.width - 0.05)
+    columns.tracks(tracks.iloc[source.shown])
     columns.image(diverging(z[np.ix_(source.shown, rows)].T), labels)
     sheet.key(source.key)
     sheet.scale(DIVERGING, f"−{LIMIT}", f"{LIMIT}", "Standard deviations from the mean")
@@ -53,16 +55,9 @@ def heatmap(source: Source) -> Blocks:
         f"Of {scores.shape[1]:,} {what}, the {len(rows)} that best tell each {source.noun} from "
         f"the rest, with a column for each sample and the most stable first.{source.sampling}"
     )
-    if source.record["command"] != "cluster":
+    if source.command != "cluster":
         caption += " A score's sign is arbitrary: red does not mean active."
     yield Plot("heatmap", f"The {what} of each {source.noun}", caption, sheet)
-
-
-def clinical_tracks(source: Source) -> pd.DataFrame:
-    """Return the labels and covariates to show over a column for each patient."""
-    outcomes = source.outcomes
-    names = [] if source.anonymous else list(dict.fromkeys(outcomes.labels + outcomes.covariates))
-    return outcomes.clinical[names[:_MAX_TRACKS]]
 
 
 def _telling(z: np.ndarray, clusters: np.ndarray) -> np.ndarray:
@@ -148,9 +143,6 @@ def map_panels(sheet: Sheet, points: np.ndarray, seed: int) -> list[tuple[Axes, 
     return list(zip(panels, [*found.values(), components[:, :2]], strict=True))
 
 
-_FACTORS, _COLUMNS, _MAP_FEATURES = 24, 400, 2000
-
-
 @public
 def correlations(source: Source) -> Blocks:
     """The features that follow each factor, assay by assay, after figure 3A of the maui paper."""
@@ -184,12 +176,39 @@ def correlations(source: Source) -> Blocks:
 
 
 @public
+def variance(source: Source) -> Blocks:
+    """The share of each assay's variance that the clusters and the leading scores explain."""
+    table = source.table("variance_explained")
+    shares = table.pivot(index="score", columns="assay", values="r_squared")
+    n_scores, leading = len(shares), shares.sum(axis=1).nlargest(_EXPLAINING).index
+    shares = shares.loc[leading].rename(index=plain)
+    if len(total := source.rows("variance_explained_total")):
+        own = total.set_index("assay")["r_squared"].rename(f"The {source.noun}s")
+        shares = pd.concat([own.to_frame().T, shares])
+    sheet = Sheet()
+    rows = Rows(sheet, [Group("", list(shares.index))])
+    step = min(1.0, (WIDTH - rows.left - 0.05) / shares.shape[1])
+    for i, (assay, values) in enumerate(shares.fillna(0).items()):
+        x, shade = rows.left + i * step, values.to_numpy() / max(shares.max().max(), 1e-9)
+        sheet.write(x + step / 2, rows.top - 0.08, shortened(str(assay), step - 0.05), "center")
+        cells = [(x, y - LINE / 2, step - 0.02, LINE - 0.01) for y in rows.y]
+        sheet.boxes(cells, colormaps["Blues"](0.55 * shade))
+        for y, value in zip(rows.y, values, strict=True):
+            sheet.write(x + step / 2, y - 0.005, f"{value:.0%}", "center", size=6, zorder=3)
+    caption = (
+        f"The {len(leading)} of {n_scores:,} scores that explain most, each taken alone. Scores "
+        "overlap, so the shares do not add up. In full: variance_explained.tsv."
+    )
+    yield Plot("variance", "The variance explained in each assay", caption, sheet)
+
+
+@public
 def assay_maps(source: Source) -> Blocks:
     """A t-SNE of each assay's features, after figure 2 of the PathME paper."""
     if not source.has("each_assay"):
         raise NoData("each_assay")
     found = {}
-    for name, assay in Cohort.from_parts(source.artifact("cohort")).assays.items():
+    for name, assay in source.cohort.assays.items():
         rows = source.shown[assay.measured[source.shown]]
         scaler = fit_scaler(assay.values[rows], assay.discovery, _MAP_FEATURES)
         if len(rows) >= MIN_MAPPED and len(scaler.columns) > 1:
@@ -205,7 +224,7 @@ def assay_maps(source: Source) -> Blocks:
         dots(axes, xy, clusters)
     sheet.key(source.key)
     caption = (
-        "Each assay's most variable features, without any network, coloured by the joint subtypes. "
+        "Each assay's most variable features, as measured, coloured by the joint subtypes. "
         f"t-SNE can open gaps that the data do not have.{source.sampling}"
     )
     yield Plot("assay_maps", "The samples in each assay", caption, sheet)

@@ -1,22 +1,26 @@
-"""What marks each subtype: gene-set activity, marker features and mutations."""
+"""What marks each subtype: gene sets, marker scores and single features."""
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import to_rgba_array
 
+from raypipe.reporting.answer import beyond_chance, named_markers
 from raypipe.reporting.blocks import (
+    DESCRIPTIVE,
+    LEVEL,
     Blocks,
+    Lines,
     Plot,
+    Table,
+    Value,
     feature_names,
     number,
-    p_is,
     plain,
     public,
+    subgroup_chip,
     tabulate,
 )
 from raypipe.reporting.figures import (
     DIVERGING,
-    GREY,
     INK,
     LIMIT,
     LINE,
@@ -28,26 +32,27 @@ from raypipe.reporting.figures import (
     diverging,
     label_room,
 )
-from raypipe.reporting.source import Source, colour, spread
+from raypipe.reporting.options import chosen_genes, clinical_tracks, sheet_for
+from raypipe.reporting.source import Source, colour
+from raypipe.stats.scaling import standardise
 
-_ACTIVITY_ROWS, _MARKER_ROWS = 30, 40
+_ACTIVITY_ROWS, _MARKER_ROWS, _ENRICHED = 30, 36, 3
 _RANDOM = "A value in brackets is within the range of random sets of as many genes."
-_DESCRIPTIVE = "These data formed the subtypes, so the differences describe them and test nothing."
 
 
 @public
 def activity(source: Source) -> Blocks:
     """The gene sets that are highest and lowest in each subtype, assay by assay."""
     table = source.table("activity").dropna(subset="difference")
-    table = table.iloc[np.argsort(-table["difference"].abs().to_numpy(), kind="stable")]
+    table = table.iloc[np.lexsort((-table["difference"].abs(), ~beyond_chance(table)))]
     each = max(1, _ACTIVITY_ROWS // (len(source.sizes) * table["assay"].nunique()))
     best = table.groupby(["assay", "cluster"]).head(each)[["assay", "gene_set"]].drop_duplicates()
     sheet = _differences(source, table.merge(best))
     caption = (
         "The mean of a set's standardised features, as the difference between a subtype and all "
-        f"others. Unlike a pathway score, it has a direction. {_RANDOM} {_DESCRIPTIVE}"
+        f"others. Unlike a pathway score, it has a direction. {_RANDOM} {DESCRIPTIVE}"
     )
-    yield Plot("activity", "Gene sets that are high or low in each subtype", caption, sheet)
+    yield Plot("activity", f"Gene sets that are high or low in each {source.noun}", caption, sheet)
 
 
 @public
@@ -60,15 +65,26 @@ def signatures(source: Source) -> Blocks:
     yield Plot("signatures", "The study's signatures", f"{caption} {_RANDOM}", sheet)
 
 
+@public
+def marker_scores(source: Source) -> Blocks:
+    """Immune, stromal and proliferation scores in each subtype."""
+    sheet = _differences(source, source.table("marker_score_activity"))
+    caption = (
+        "Means of short, model-compiled lists of canonical markers, which are no estimate of cell "
+        f"fractions. marker_scores.tsv has every patient's. {_RANDOM}"
+    )
+    yield Plot("marker_scores", "Immune, stromal and proliferation scores", caption, sheet)
+
+
 def _differences(source: Source, table: pd.DataFrame) -> Sheet:
     wide = table.pivot(index=["assay", "gene_set"], columns="cluster", values="difference")
-    usual = table[table["difference"].between(table["random_low"], table["random_high"])]
+    usual = table[~beyond_chance(table)]
     arbitrary = set(zip(usual["assay"], usual["gene_set"], usual["cluster"], strict=True))
     wide = wide.reindex(columns=list(source.sizes))
     known = wide.fillna(0).to_numpy()
     wide = wide.iloc[np.lexsort((-known.max(axis=1), known.argmax(axis=1), wide.index.codes[0]))]
     groups = [
-        Group(str(assay), [plain(name) for _, name in rows.index])
+        Group(f"Red: {source.direction(str(assay), True)}", [plain(name) for _, name in rows.index])
         for assay, rows in wide.groupby(level=0, sort=False)
     ]
     sheet = Sheet()
@@ -93,26 +109,52 @@ def _differences(source: Source, table: pd.DataFrame) -> Sheet:
 
 @public
 def marker_heatmap(source: Source) -> Blocks:
-    """Each subtype's markers in each assay, patient by patient."""
+    """Each subtype's markers, or the chosen genes, in each assay and patient."""
+    found, title = {}, "The chosen genes"
+    for assay in source.summary.get("assays", {}):
+        names, values = chosen_genes(source, assay)
+        if len(names):
+            found[assay] = feature_names(names), standardise(values)[source.shown].T
+    if found:
+        clusters, tracks = source.clusters[source.shown], clinical_tracks(source).iloc[source.shown]
+    else:
+        (found, clusters, tracks), title = _leading(source), f"Markers of each {source.noun}"
+    sheet = sheet_for(source)
+    labels = [*tracks.columns, *(name for names, _ in found.values() for name in names)]
+    columns = Columns(sheet, clusters, label_room(labels, sheet.width / 3), sheet.width - 0.05)
+    columns.tracks(tracks)
+    for assay, (labels, z) in found.items():
+        columns.subheading(f"Red: {source.direction(assay, True)}")
+        columns.image(diverging(z), labels)
+    sheet.key(source.key)
+    sheet.scale(DIVERGING, f"−{LIMIT}", f"{LIMIT}", "SD from the mean")
+    columns.keys()
+    whole = "" if len(clusters) == len(source.clusters) else " of an even sample"
+    caption = f"A column for each patient{whole}; grey is not measured. {DESCRIPTIVE}"
+    yield Plot("markers", title, caption, sheet)
+
+
+def _leading(
+    source: Source,
+) -> tuple[dict[str, tuple[list[str], np.ndarray]], np.ndarray, pd.DataFrame]:
+    """Return each assay's markers with their z-scores, and the patients' clusters and tracks."""
     table = source.table("marker_heatmap")
     if not (mutated := table["assay"].isin(source.summary.get("mutations", {}))).all():
         table = table[~mutated]  # The oncoprint shows them better.
     markers = table.drop_duplicates(["assay", "feature"])
     each = max(1, _MARKER_ROWS // len(markers.drop_duplicates(["assay", "marker_of"])))
     markers = markers.groupby(["assay", "marker_of"]).head(each)
-    values = table.pivot_table("z", ["assay", "feature"], "patient", dropna=True)
-    clusters = table.groupby("patient")["cluster"].first()
-    sheet = Sheet()
-    left = label_room(feature_names(markers), 2.4)
-    columns = Columns(sheet, clusters.to_numpy(int), left, WIDTH - 0.05)
-    for assay, rows in markers.groupby("assay", sort=False):
-        columns.subheading(str(assay))
-        z = values.loc[assay].reindex(index=rows["feature"], columns=clusters.index)
-        columns.image(diverging(z), feature_names(rows))
-    sheet.key(source.key)
-    sheet.scale(DIVERGING, f"−{LIMIT}", f"{LIMIT}", "Standard deviations from the mean")
-    caption = f"A column for each of {len(clusters):,} patients; grey is not measured. "
-    yield Plot("markers", "Markers of each subtype", caption + _DESCRIPTIVE, sheet)
+    values = table.pivot(index=["assay", "feature"], columns="patient", values="z")
+    patients = table.drop_duplicates("patient").sort_values("patient")
+    found = {
+        assay: (feature_names(rows), values.loc[assay].loc[rows["feature"]].to_numpy())
+        for assay, rows in markers.groupby("assay", sort=False)
+    }
+    tracks = pd.DataFrame()
+    if "sample" in patients:
+        positions = pd.Index(source.samples["sample"]).get_indexer(patients["sample"])
+        tracks = clinical_tracks(source).iloc[positions]
+    return found, patients["cluster"].to_numpy(int), tracks
 
 
 @public
@@ -125,7 +167,57 @@ def marker_table(source: Source) -> Blocks:
     heads |= {"difference": "Difference", "log2_fold_change": "log₂ fold change", "t": "t"}
     best = best.assign(feature=feature_names(best))
     title = "The strongest markers"
-    yield tabulate(source, best, heads, title, _DESCRIPTIVE, file="markers", most=60, folded=True)
+    caption = DESCRIPTIVE + " differential.tsv has every feature." * source.has("differential")
+    yield tabulate(source, best, heads, title, caption, file="markers", most=60, folded=True)
+
+
+@public
+def gsea(source: Source) -> Blocks:
+    """The gene sets at the ends of each subtype's ranking of all genes."""
+    table = source.table("gsea").dropna(subset="nes")
+    table = table[table["q_value"] < LEVEL]
+    if table.empty:
+        return
+    table = table.iloc[np.lexsort((-table["nes"].abs(), table["cluster"]))]
+    best = table.groupby(["cluster", table["nes"] > 0]).head(_ENRICHED)
+    best = best.sort_values(["cluster", "nes"], ascending=[True, False])
+    edges = best["leading_edge"].str.split(",").str[:5].map(lambda genes: ", ".join(genes))
+    best = best.assign(gene_set=best["gene_set"].map(plain), leading_edge=edges)
+    heads = {"cluster": "Subtype", "gene_set": "Gene set", "n_genes": "Genes", "nes": "NES"}
+    heads |= {"leading_edge": "Leading genes"}
+    caption = (
+        f"Genes are ranked by their moderated t in {best['assay'].iloc[0]}, against all other "
+        "patients. NES is the normalised enrichment score: above 0 the set's genes are high. "
+    )
+    if best["descriptive"].any():
+        caption += DESCRIPTIVE
+    else:
+        heads["q_value"] = "q"
+    yield tabulate(source, best, heads, "Gene set enrichment", caption, file="gsea", most=60)
+
+
+@public
+def splits(source: Source) -> Blocks:
+    """The markers of each subgroup against its siblings."""
+    table, sizes = source.table("split_markers"), source.table("subgroups").set_index("subgroup")
+    rows: list[list[Value]] = [
+        [
+            subgroup_chip(source, name),
+            f"{sizes.loc[name, 'n']:,}",
+            number(sizes.loc[name, "stability"]),
+            Lines(named_markers(source, own, "statistic")),
+        ]
+        for name, own in table.groupby("subgroup")
+        if name in sizes.index
+    ]
+    caption = (
+        "Each subgroup is compared with the other parts of the same split. Stability runs from 0 "
+        f"to 1, and says how much of it comes back under resampling. {DESCRIPTIVE} In full: "
+        "split_markers.tsv."
+    )
+    heads = ["Subgroup", "Samples", "Stability", "Markers"]
+    if rows:
+        yield Table("What marks each subgroup?", heads, rows, caption, [1, 2])
 
 
 @public
@@ -136,88 +228,7 @@ def enrichment(source: Source) -> Blocks:
     found = [f"{n} ({number(e)})" for n, e in zip(best["overlap"], best["expected"], strict=True)]
     best = best.assign(gene_set=best["gene_set"].map(plain), overlap=found)
     heads = {"cluster": "Subtype", "assay": "Assay", "direction": "Markers", "gene_set": "Gene set"}
-    heads |= {"overlap": "Genes (expected)", "q_value": "q"}
-    title, caption = "Gene sets among the markers", "The background is the measured genes."
+    heads |= {"overlap": "Genes (expected)"}
+    title = "Gene sets among the markers"
+    caption = f"The background is the measured genes. {DESCRIPTIVE}"
     yield tabulate(source, best, heads, title, caption, file="enrichment", most=36, folded=True)
-
-
-_STATES = {"Not mutated": "#e8e8e8", "Mutated": INK, "Not covered": "#d9c8a5"}
-
-
-def oncoprint(source: Source, assay: str) -> Blocks:
-    """The most telling genes in every sequenced patient, under each one's burden."""
-    genes = source.table("oncoprint", assay=assay)
-    samples = pd.Index(source.samples["sample"])
-    burden = source.table("mutation_burden", assay=assay).set_index("sample")["mutated_genes"]
-    burden = burden.reindex(samples).to_numpy(float)
-    cells = source.rows("oncoprint_cells", assay=assay)
-    states = np.zeros((len(genes), len(samples)), int)
-    rows = pd.Index(genes["gene"]).get_indexer(cells["gene"])
-    states[rows, samples.get_indexer(cells["sample"])] = cells["mutated"].fillna(2)
-    known = np.flatnonzero(np.isfinite(burden))
-    cascade = 0.5 ** np.arange(len(genes)) @ (states[:, known] == 1)
-    order = known[spread(source.clusters[known], -cascade)]
-
-    sheet, names = Sheet(), genes["gene"].tolist()
-    left = label_room([*names, "Mutated genes"], 1.8)
-    columns = Columns(sheet, source.clusters[order], left, WIDTH - 0.6)
-    top = sheet.bottom + 0.06
-    axes = sheet.panel(left, top, columns.width, 0.45)
-    axes.stairs(burden[order], fill=True, color=GREY, linewidth=0)
-    axes.set(xlim=(0, len(order)), ylim=(0, max(burden[order].max(), 1)))
-    sheet.write(left - 0.06, top + 0.25, "Mutated genes", "right")
-    sheet.write(WIDTH - 0.55, top + 0.04, f"≤ {burden[order].max():,.0f}", color=GREY)
-    top = columns.image(to_rgba_array(list(_STATES.values()))[states[:, order]], names)
-    step = (sheet.bottom - top) / len(genes)
-    tops = top + step * np.arange(len(genes))
-    rich = source.rows("mutation_enrichment", assay=assay, enriched=True)
-    clusters = genes["gene"].map(dict(zip(rich["gene"], rich["cluster"], strict=True)))
-    sheet.boxes([(left, y - 0.01, columns.width, 0.02) for y in tops], ["white"])
-    for y, share, cluster in zip(tops, genes["share"], clusters, strict=True):
-        sheet.write(WIDTH - 0.24, y + step / 2, f"{share:.0%}", "right")
-        if pd.notna(cluster):
-            sheet.boxes([(WIDTH - 0.18, y + step / 2 - 0.045, 0.09, 0.09)], [colour(cluster)])
-    sheet.key(source.key)
-    sheet.key(list(_STATES.items())[: max(states.max() + 1, 2)])
-    sampled = f"an even sample of the {len(known):,}" if len(order) < len(known) else "the"
-    caption = (
-        f"A column for each of {sampled} sequenced patients. A square marks a subtype in which the "
-        "gene is enriched, after allowing for each tumour's burden."
-    )
-    found = source.summary.get("mutations", {}).get(assay, {})
-    if found.get("load_p_value") is not None:
-        caption += f" Burden by subtype: Kruskal-Wallis {p_is(found['load_p_value'])}."
-    yield Plot(f"oncoprint_{assay}", f"Oncoprint of {assay}", caption, sheet)
-
-
-@public
-def enriched(source: Source, assay: str) -> Blocks:
-    """The genes that are mutated more often in one subtype."""
-    table = source.table("mutation_enrichment", assay=assay, enriched=True)
-    table = table.sort_values("burden_p_value", kind="stable")
-    shares = table.filter(["share", "share_elsewhere"]).map("{:.0%}".format)
-    heads = {
-        "gene": "Gene",
-        "cluster": "Subtype",
-        "share": "Mutated",
-        "share_elsewhere": "Elsewhere",
-    }
-    heads |= {"odds_ratio": "Odds ratio", "q_value": "Fisher q", "burden_q_value": "q given burden"}
-    caption = "These mutations helped to form the subtypes, so q only ranks them."
-    caption = caption if table["descriptive"].any() else ""
-    title = "Genes enriched in a subtype"
-    yield tabulate(
-        source, table.assign(**shares), heads, title, caption, file="mutation_enrichment"
-    )
-
-
-@public
-def pathways(source: Source, assay: str) -> Blocks:
-    """The pathways whose mutational burden differs most between the subtypes."""
-    table = source.table("pathway_burden", assay=assay)
-    highest = table.loc[table.groupby("pathway", sort=False)["mean_share"].idxmax()]
-    highest = highest.assign(pathway=highest["pathway"].map(plain))
-    heads = {"pathway": "Pathway", "genes": "Genes", "cluster": "Highest in"}
-    heads |= {"q_value": "Kruskal-Wallis q", "burden_q_value": "q given burden"}
-    title = "Mutational burden by pathway"
-    yield tabulate(source, highest, heads, title, file="pathway_burden", folded=True)

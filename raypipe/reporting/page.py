@@ -4,17 +4,23 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.resources import files
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 from threadpoolctl import threadpool_limits
 
+from raypipe.config import FigureSettings
+from raypipe.config.study import validate
+from raypipe.errors import InputError
 from raypipe.notes import Note, as_json, note
 from raypipe.reporting import (
+    alterations,
     answer,
     attributions,
     audit,
@@ -25,77 +31,84 @@ from raypipe.reporting import (
     landscape,
     markers,
     methods,
+    options,
     prediction,
+    search,
     survival,
 )
-from raypipe.reporting.answer import headline
-from raypipe.reporting.blocks import PUBLIC_PARTS, Block, Part, Plot, Text
+from raypipe.reporting.blocks import PUBLIC_PARTS, Block, Blocks, Part, Plot, Text
 from raypipe.reporting.figures import Sheet, house_style
 from raypipe.reporting.source import NoData, Source
 
 REPORT = "report.html"
+SEARCH, MAIN = "Look up", "Main figures"
+"""The sections that are not folded."""
 
 
 def opening(source: Source) -> list[Part]:
     """Return the parts that give the answer."""
-    if source.record["command"] == "compare":
+    if source.command == "compare":
         return [comparison.runs]
     found: dict[str, list[Part]] = {"match": [cell_lines.answer], "predict": [prediction.answer]}
-    first = found.get(source.record["command"], [answer.certainty, comparison.answer, answer.marks])
+    own: list[Part] = [answer.certainty, comparison.answer, answer.marks, answer.tree]
+    first = found.get(source.command, own)
     return [*first, answer.survival, answer.meaning, answer.worries, answer.withheld]
 
 
 def sections(source: Source) -> dict[str, list[Part]]:
     """Return the parts that follow the answer, under their headings."""
-    if source.record["command"] == "compare":
-        return {"Matched clusters": [comparison.flows]}
-    endpoints, classes, mutated = (
-        source.summary.get(name) or {} for name in ("endpoints", "labels", "mutations")
-    )
-    of_endpoint = (
-        survival.findings,
-        survival.curves,
-        survival.forest,
-        survival.tables,
-        survival.proportional_hazards,
-        survival.treatment,
-        survival.prognostic_scores,
-    )
-    of_mutations = (markers.oncoprint, markers.enriched, markers.pathways)
+    if source.command == "compare":
+        return {MAIN: [comparison.flows]}
+
+    def each(entry: str, *parts: Callable[[Source, str], Blocks]) -> list[Part]:
+        """Return the parts once for each endpoint, label or assay of the summary's entry."""
+        return [_About(part, name) for name in source.summary.get(entry) or {} for part in parts]
+
+    curves = each("endpoints", survival.curves)
+    of_endpoint = (survival.findings, survival.forest, survival.tables)
+    finer = (survival.proportional_hazards, survival.treatment, survival.prognostic_scores)
+    of_mutations = (alterations.oncoprint, alterations.enriched, alterations.burden)
+    of_segments = (alterations.gains_and_losses, alterations.arms, alterations.genome_altered)
     outcomes: dict[str, list[Part]] = {
-        "Survival": [partial(part, endpoint=name) for name in endpoints for part in of_endpoint],
-        "Mutations": [partial(part, assay=name) for name in mutated for part in of_mutations],
+        "Survival": curves[1:] + each("endpoints", *of_endpoint, *finer),
+        "Mutations": each("mutations", *of_mutations, alterations.pathways),
+        "Copy number": each("assays", *of_segments),
         "Clinical variables": [
             clinical.characteristics,
             clinical.confounders,
             clinical.complete_cases,
         ],
-        "Known classes": [partial(clinical.agreement, label=name) for name in classes],
+        "Known classes": each("labels", clinical.agreement),
     }
-    read: dict[str, list[Part]] = {"Audit": [audit.assays, audit.dropped, audit.notes, audit.files]}
     closing: dict[str, list[Part]] = {
-        "Look up a sample": [attributions.look_up],
+        "Audit": [audit.assays, audit.dropped, audit.notes, audit.files, audit.tables],
         "Methods": [methods.paragraph, methods.provenance],
     }
-    if source.record["command"] == "match":
-        verdicts: list[Part] = [cell_lines.scores, cell_lines.by_origin, cell_lines.neighbour_rule]
+    found: dict[str, list[Part]] = {SEARCH: [search.look_up], MAIN: curves[:1]}
+    if source.command == "match":
+        verdicts: list[Part] = [cell_lines.by_origin, cell_lines.neighbour_rule]
         models: list[Part] = [cell_lines.ranking, cell_lines.joint_map, cell_lines.table]
-        return {"Verdicts": verdicts, "Models": models, **read, **closing}
-    if source.record["command"] == "predict":
+        found[MAIN] = [cell_lines.scores]
+        return found | {"Verdicts": verdicts, "Models": models} | closing
+    if source.command == "predict":
         validation: list[Part] = [prediction.validation, prediction.typicality]
-        return {"Validation": validation, **outcomes, **read, **closing}
-    return {
+        return found | {"Validation": validation} | outcomes | closing
+    found |= {
         "Changes": [comparison.transitions, comparison.subtypes, comparison.patients],
         "Evidence": [evidence.choice_of_k, evidence.consensus, evidence.set_apart],
-        "Landscape": [landscape.heatmap, landscape.maps],
+        "Subgroups": [markers.splits, *each("endpoints", survival.splits)],
+        "Landscape": [landscape.heatmap, landscape.maps, landscape.variance],
         "Markers": [
-            markers.activity,
-            markers.signatures,
             markers.marker_heatmap,
+            markers.gsea,
+            markers.activity,
+            markers.marker_scores,
+            markers.signatures,
             markers.marker_table,
             markers.enrichment,
         ],
-        "Why this subtype": [
+        **outcomes,
+        f"Why this {source.noun}": [
             attributions.scores,
             attributions.by_assay,
             attributions.features,
@@ -103,13 +116,28 @@ def sections(source: Source) -> dict[str, list[Part]]:
             attributions.within_scores,
             landscape.correlations,
         ],
-        **outcomes,
         "Each assay": [clinical.each_assay, clinical.own_clusters, landscape.assay_maps],
-        **read,
         "Training": [evidence.curves],
         "Linear baseline": [evidence.baseline],
         **closing,
     }
+    # Any cut through a cohort has markers, so without subtypes the map leads in their place.
+    if source.summary["verdict"] == "none":
+        found[MAIN].insert(0, found["Landscape"].pop(1))
+    else:
+        found[MAIN].insert(0, found["Markers" if source.has("markers") else "Landscape"].pop(0))
+    return found
+
+
+@dataclass(frozen=True)
+class _About:
+    """A part about one endpoint, label or assay."""
+
+    func: Callable[[Source, str], Blocks]
+    name: str
+
+    def __call__(self, source: Source) -> Blocks:
+        return self.func(source, self.name)
 
 
 class Report(NamedTuple):
@@ -119,16 +147,22 @@ class Report(NamedTuple):
     sheets: dict[str, Sheet]
     svgs: dict[str, str]
     warnings: list[Note]
+    formats: Sequence[str] = ()
 
     def files(self, name: str = REPORT) -> dict[str, bytes]:
         """Return the page and its figures as the files of a result."""
         figures = {f"figures/{title}.svg": svg.encode() for title, svg in self.svgs.items()}
+        for title, format in product(self.sheets, self.formats):
+            figures[f"figures/{title}.{format}"] = self.sheets[title].encoded(format)
         return {**figures, name: self.html.encode()}
 
 
-def draw(source: Source) -> Report:
-    """Return the report. A part that fails leaves a note and a warning, and costs nothing else."""
-    report = Report("", {}, {}, [])
+def draw(source: Source, *, links: bool = True) -> Report:
+    """Return the report. A part that fails leaves a note and a warning, and costs nothing else.
+
+    With `links` the page is to lie beside the tables, and links to those that it names.
+    """
+    report = Report("", {}, {}, list(options.unmet(source)), source.options.formats)
     with house_style(), threadpool_limits(1):  # Threads may change a sum's last digit, and a map.
         drawn = {
             title: _blocks(source, title, parts, report)
@@ -137,39 +171,65 @@ def draw(source: Source) -> Report:
         warnings = as_json([*source.warnings, *report.warnings])
         source = replace(source, record={**source.record, "warnings": warnings})
         top = _blocks(source, "Answer", opening(source), report)
-    about = f"raypipe {source.record['command']}" + (" · anonymous" if source.anonymous else "")
-    html = set_page(headline(source), about, top, drawn, report.svgs)
+    script = (files(__package__) / "templates" / "page.js").read_text("utf-8")
+    # The page may load nothing, and run no script but its own.
+    html = (
+        _templates()
+        .get_template("page.html")
+        .render(
+            title=answer.headline(source),
+            about=answer.about(source),
+            opening=top,
+            sections={heading: blocks for heading, blocks in drawn.items() if blocks},
+            unfolded=(SEARCH, MAIN),
+            svgs=report.svgs,
+            linked=partial(
+                _linked, set(source.tables) if links and not source.anonymous else set()
+            ),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
     return report._replace(html=html, warnings=list(dict.fromkeys(report.warnings)))
+
+
+def figure(source: Source, name: str, **chosen: Any) -> Sheet:
+    """Return one figure, with these options in place of the study's, or raise `InputError`."""
+    lists = {key: [chosen[key]] for key in ("genes", "tracks") if isinstance(chosen.get(key), str)}
+    given = validate(FigureSettings, chosen | lists, "The figure's options")
+    if unmet := list(options.unmet(_with_options(source, given.model_dump()))):
+        raise InputError(" ".join(map(str, unmet)))
+    source = _with_options(
+        source, source.options.model_dump() | given.model_dump(include={*chosen})
+    )
+    report = Report("", {}, {}, [])
+    with house_style(), threadpool_limits(1):
+        for title, parts in sections(source).items():
+            for part in parts:
+                _blocks(source, title, [part], report)
+                if name in report.sheets:
+                    return report.sheets[name]
+    raise InputError(f"This result has no figure {name!r}. It has {list(report.sheets)}.")
+
+
+def _with_options(source: Source, chosen: Mapping[str, Any]) -> Source:
+    settings = {**source.record["settings"], "figures": chosen}
+    return replace(source, record={**source.record, "settings": settings})
 
 
 def summary_html(source: Source) -> str:
     """Return the answer alone, to stand in a notebook."""
     blocks = _blocks(source, "Answer", opening(source), Report("", {}, {}, []))
-    return _templates().get_template("summary.html").render(title=headline(source), blocks=blocks)
+    template = _templates().get_template("summary.html")
+    return template.render(title=answer.headline(source), blocks=blocks, linked=escape)
 
 
-def set_page(
-    title: str,
-    about: str,
-    opening: Sequence[Block],
-    sections: Mapping[str, Sequence[Block]],
-    svgs: Mapping[str, str],
-) -> str:
-    """Return a page that may load nothing and run no script but its own."""
-    script = (files(__package__) / "templates" / "page.js").read_text("utf-8")
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            title=title,
-            about=about,
-            opening=opening,
-            sections={heading: blocks for heading, blocks in sections.items() if blocks},
-            svgs=svgs,
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
-    )
+def _linked(tables: Set[str], text: str) -> Markup:
+    """Return the text with a link for each of the result's tables that it names."""
+    link = Markup('<a href="{0}">{0}</a>')
+    pieces = re.split(r"\b(\w+\.tsv)\b", text)
+    named = {f"{name}.tsv" for name in tables}
+    return Markup().join(link.format(piece) if piece in named else piece for piece in pieces)
 
 
 def _blocks(source: Source, title: str, parts: Iterable[Part], report: Report) -> list[Block]:
@@ -179,7 +239,7 @@ def _blocks(source: Source, title: str, parts: Iterable[Part], report: Report) -
             continue
         try:
             for block in part(source):
-                blocks.append(_filed(block, report) if isinstance(block, Plot) else block)
+                blocks.append(_filed(source, block, report) if isinstance(block, Plot) else block)
         except NoData:
             continue
         except Exception as error:
@@ -191,12 +251,15 @@ def _blocks(source: Source, title: str, parts: Iterable[Part], report: Report) -
     return blocks
 
 
-def _filed(plot: Plot, report: Report) -> Plot:
+def _filed(source: Source, plot: Plot, report: Report) -> Plot:
     """Add the figure to the report, under a name that is safe and distinct on any file system."""
     name = re.sub(r"[^\w-]+", "_", plot.name, flags=re.ASCII)[:80]
     while name.lower() in map(str.lower, report.svgs):
         name += "_2"
     plot.sheet.set_label(name)
+    width, height = source.options.width, source.options.height
+    if width or height:
+        plot.sheet.fit(*(size and size / options.MILLIMETRES for size in (width, height)))
     report.svgs[name], report.sheets[name] = plot.sheet.svg(), plot.sheet
     return replace(plot, name=name)
 

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from raypipe.data.cohort import Outcomes
+from raypipe.config import FigureSettings
+from raypipe.config.kinds import KINDS, AssayKind
+from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.notes import Note
 from raypipe.storage.artifacts import Artifact
 from raypipe.storage.encoding import SUMMARY, decode_frame
@@ -67,6 +69,16 @@ class Source:
             if file.endswith(".parquet")
         }
         return cls(version.store, version.record, tables, json.loads(version.read(SUMMARY)))
+
+    @property
+    def command(self) -> str:
+        """The command that made the result. A refresh counts as a run."""
+        return self.record["command"]
+
+    @cached_property
+    def options(self) -> FigureSettings:
+        """How the study wants its figures drawn."""
+        return FigureSettings(**self.record.get("settings", {}).get("figures", {}))
 
     @property
     def warnings(self) -> list[Note]:
@@ -126,6 +138,24 @@ class Source:
             return Outcomes(pd.DataFrame())
         return Outcomes.from_parts(self.artifact("outcomes"))
 
+    @cached_property
+    def cohort(self) -> Cohort:
+        """The assays, which are large, so only a figure that was asked for reads them."""
+        return Cohort.from_parts(self.artifact("cohort"))
+
+    def traits(self, assay: str) -> AssayKind:
+        """Return what kind of assay this is. The summary of formats 1 and 2 does not say."""
+        kinds = self.summary.get("assay_kinds")
+        return KINDS[kinds[assay]] if kinds else self.cohort.assays[assay].traits
+
+    def direction(self, assay: str, up: bool) -> str:
+        """Return what up or down means in an assay, in words that also tell the assay."""
+        traits = self.traits(assay)
+        words, usual = traits.higher if up else traits.lower, KINDS.get(assay) is traits
+        if " " not in words:
+            return f"{words} {traits.title if usual else assay}"
+        return words if usual else f"{words} in {assay}"
+
     @property
     def samples(self) -> pd.DataFrame:
         """A row for each sample, with its cluster."""
@@ -164,8 +194,10 @@ class Source:
 
     @property
     def noun(self) -> str:
-        """What a cluster is called: those of a plain matrix need not be subtypes."""
-        return "cluster" if self.record["command"] == "cluster" else "subtype"
+        """What a cluster is called: it is a subtype unless the verdict speaks against that."""
+        if self.command == "run" and self.summary.get("verdict") not in ("distinct", None):
+            return "group"
+        return "cluster" if self.command == "cluster" else "subtype"
 
     def label(self, cluster: Any) -> str:
         """Return a cluster's number with the user's name for it, if there is one."""

@@ -1,9 +1,13 @@
 """Survival by subtype: curves with numbers at risk, hazard ratios and their checks."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from matplotlib.ticker import MaxNLocator
 
-from raypipe.reporting.answer import survival_sentences
+from raypipe.reporting.answer import listed, survival_sentence
 from raypipe.reporting.blocks import (
     Blocks,
     Plot,
@@ -20,6 +24,7 @@ from raypipe.reporting.blocks import (
 from raypipe.reporting.figures import (
     GREY,
     INK,
+    LINE,
     WIDTH,
     Group,
     Rows,
@@ -28,45 +33,89 @@ from raypipe.reporting.figures import (
     label_room,
     write_label,
 )
+from raypipe.reporting.options import MILLIMETRES, sheet_for, time_unit
 from raypipe.reporting.source import MIN_GROUP, NoData, Source, colour
-from raypipe.stats.survival import FollowUp, kaplan_meier
+from raypipe.stats.kaplan_meier import kaplan_meier, still_followed
+from raypipe.stats.survival import FollowUp
 
-_MAX_BANDS, _MAX_SCORES = 3, 10
+_MAX_BANDS, _MAX_SCORES, _MIN_AT_RISK = 3, 10, 5
 _REACH = 5
 """The axis of a forest plot ends at this many doublings."""
 
 
 @public
 def findings(source: Source, endpoint: str) -> Blocks:
-    """What the tests say, in words."""
-    yield Text(survival_sentences(source, endpoint), endpoint)
+    """What the tests say, and how well the subtypes and the scores predict."""
+    lines = [survival_sentence(source, endpoint)]
+    if predictions := list(_concordance(source, source.summary["endpoints"][endpoint])):
+        meaning = (
+            "A c-index is the share of pairs of patients whose events a model puts in the right "
+            "order: 0.5 is chance. Intervals are 95%."
+        )
+        lines += [" ".join(predictions), meaning]
+    yield Text(lines, endpoint)
+
+
+def _concordance(source: Source, found: Mapping[str, Any]) -> Iterator[str]:
+    def figure(name: str) -> str:
+        # The intervals of formats 1 and 2 left out the variance of fitting, and were too narrow.
+        valid = "c_index_terms" in found or source.command == "predict"
+        return interval(found[name], *((valid and found.get(f"{name}_interval")) or (None, None)))
+
+    if found.get("c_index_clusters") is not None:
+        alone = figure("c_index_clusters")
+        yield f"In cross-validation, the {source.noun}s alone have a c-index of {alone}."
+    if found.get("c_index") is None:
+        return
+    if source.command == "predict":
+        yield f"The training run's order of risk has a c-index of {figure('c_index')} here."
+        return
+    adjusted = found.get("c_index_terms", source.outcomes.covariates)
+    if (name := "c_index_scores" if adjusted else "c_index") in found and found[name] is not None:
+        yield (
+            "The patients' continuous scores, with no regard to clusters, have a cross-validated "
+            f"c-index of {figure(name)}."
+        )
+    if adjusted and found.get("c_index_gain") is not None:
+        yield (
+            f"The covariates ({listed(adjusted)}) alone have {figure('c_index_covariates')}, and "
+            f"with the scores {figure('c_index')}: a gain of {figure('c_index_gain')}."
+        )
+    if found.get("transductive"):
+        yield "The scores were fitted to all patients' assays, also of those held out."
 
 
 @public
 def curves(source: Source, endpoint: str) -> Blocks:
     """Kaplan-Meier curves over the numbers at risk."""
-    table, found = _curves(source, endpoint), source.summary["endpoints"][endpoint]
-    clusters, sheet = table["cluster"].unique(), Sheet()
-    left = label_room([source.label(cluster) for cluster in clusters], 2.0) + 0.45
-    width, end = min(5.0, WIDTH - left - 0.3), table["time"].max() * 1.02
-    if not end > 0:
+    found, (unit, factor) = source.summary["endpoints"][endpoint], time_unit(source, endpoint)
+    table = _curves(source, endpoint)
+    whole = dict(list(table.assign(time=table["time"] * factor).groupby("cluster")))
+    horizon = source.options.horizon
+    ends = {c: min(horizon or _reliable(rows), rows["time"].max()) for c, rows in whole.items()}
+    if not (end := horizon or max(ends.values())) > 0:
         raise NoData("events")
-    unit = found.get("unit") or source.outcomes.units.get(endpoint)
-    axes = sheet.panel(
-        left, 0.2, width, 2.5, f"Time ({unit})" if unit else "Time", f"Probability of {endpoint}"
-    )
-    for cluster, rows in table.groupby("cluster"):
-        tint = colour(cluster)
+    sheet, ticks = sheet_for(source), _ticks(end, unit)
+    left = label_room([source.label(cluster) for cluster in whole], 0.28 * sheet.width) + 0.45
+    width, limit = sheet.width - left - 0.2, end * 1.02
+    if height := source.options.height:
+        height = max(height / MILLIMETRES - 0.8 - (LINE + 0.01) * len(whole), 0.8)
+    labels = f"Time ({unit})" if unit else "Time", f"Probability of {endpoint}"
+    axes = sheet.panel(left, 0.2, width, height or min(2.5, 0.8 * width), *labels)
+    for cluster, rows in whole.items():
+        tint, rows = colour(cluster), rows[rows["time"] <= ends[cluster]]
         if source.anonymous:
             axes.plot(rows["time"], rows["survival"], "o-", color=tint)
             continue
         censored = rows[rows["censored"] > 0]
+        rows = pd.concat([rows, rows.tail(1).assign(time=ends[cluster])])
         axes.step(rows["time"], rows["survival"], where="post", color=tint)
         axes.plot(censored["time"], censored["survival"], "|", color=tint, markeredgewidth=0.6)
-        if len(clusters) <= _MAX_BANDS:
+        if len(whole) <= _MAX_BANDS:
             band = rows["time"], rows["lower"], rows["upper"]
             axes.fill_between(*band, step="post", color=tint, alpha=0.12, linewidth=0)
-    axes.set(xlim=(0, end), ylim=(0, 1.02), yticks=np.linspace(0, 1, 5))
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set(xlim=(0, limit), ylim=(0, 1.02), yticks=np.linspace(0, 1, 5))
     if found.get("p_value") is not None:
         sheet.write(left + width, 0.1, f"Log-rank {p_is(found['p_value'])}", "right")
     caption = f"Of {found['n']:,} patients, {found['events']:,} had an event. "
@@ -74,23 +123,47 @@ def curves(source: Source, endpoint: str) -> Blocks:
         sheet.key(source.key)
         caption += f"A curve has a point after every {MIN_GROUP} events or more."
     else:
-        ticks = np.array([time for time in axes.get_xticks() if 0 <= time <= end])
         sheet.heading(0, sheet.bottom + 0.05, "Number at risk")
-        for cluster, rows in table.groupby("cluster"):
+        for cluster in whole:
             y = sheet.bottom + 0.01 + label_height(source.label(cluster), left - 0.42) / 2
             write_label(sheet, left - 0.4, y, source.label(cluster), left - 0.42)
             sheet.boxes([(left - 0.34, y - 0.045, 0.09, 0.09)], [colour(cluster)])
-            for time, count in zip(ticks, _at_risk(rows, ticks), strict=True):
-                sheet.write(left + width * time / end, y, f"{count:,}", "center")
+            counts = _at_risk(source, endpoint, table[table["cluster"] == cluster], ticks / factor)
+            for time, count in zip(ticks, counts, strict=True):
+                sheet.write(left + width * time / limit, y, f"{count:,}", "center")
         caption += "Ticks mark censoring"
-        caption += ", and bands are 95% intervals." if len(clusters) <= _MAX_BANDS else "."
-    caption += " The p-value is by permutation."
-    yield Plot(f"survival_{endpoint}", f"{endpoint} by subtype", caption, sheet)
+        caption += ", and bands are 95% intervals." if len(whole) <= _MAX_BANDS else "."
+        caption += "" if horizon else f" A curve ends where under {_MIN_AT_RISK} remain at risk."
+    caption += " The p-value is by permutation, over all follow-up."
+    yield Plot(f"survival_{endpoint}", f"{endpoint} by {source.noun}", caption, sheet)
 
 
-def _at_risk(curve: pd.DataFrame, times: np.ndarray) -> np.ndarray:
-    """Return those at risk at the curve's next time, none after its last."""
-    return np.append(curve["at_risk"], 0)[curve["time"].searchsorted(times)]
+def _reliable(curve: pd.DataFrame) -> float:
+    """Return the last time at which enough are at risk. A group that never has enough is whole."""
+    enough = curve["at_risk"] >= _MIN_AT_RISK if "at_risk" in curve else curve["time"] > 0
+    return (curve["time"][enough] if enough.any() else curve["time"]).max()
+
+
+def _ticks(end: float, unit: str | None) -> np.ndarray:
+    """Return round times up to `end`, which are whole years if they span a few."""
+    year = {"days": 365, "weeks": 52, "months": 12}.get(unit or "", 1)
+    step = year if end >= 2 * year else 1
+    locator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=end >= 2 * step)
+    ticks = np.array(locator.tick_values(0, end / step)) * step
+    return ticks[(ticks >= 0) & (ticks <= end * (1 + 1e-9))]
+
+
+def _at_risk(source: Source, endpoint: str, curve: pd.DataFrame, times: np.ndarray) -> np.ndarray:
+    """Return a curve's numbers at risk: those of its next time, unless patients enter late."""
+    if "entry" in source.outcomes.endpoints[endpoint]:
+        return still_followed(_follow_up(source, endpoint, curve["cluster"].iloc[0]), times)
+    return np.append(curve["at_risk"], 0)[curve["time"].searchsorted(times * (1 - 1e-12))]
+
+
+def _follow_up(source: Source, endpoint: str, cluster: int) -> FollowUp:
+    rows = source.outcomes.endpoints[endpoint][source.clusters == cluster].dropna()
+    entry = rows["entry"].to_numpy() if "entry" in rows else None
+    return FollowUp(rows["time"].to_numpy(), rows["event"].to_numpy() == 1, entry)
 
 
 def _curves(source: Source, endpoint: str) -> pd.DataFrame:
@@ -98,13 +171,8 @@ def _curves(source: Source, endpoint: str) -> pd.DataFrame:
     tested = source.table("survival_by_cluster", endpoint=endpoint)["cluster"]
     if source.has("survival_curves") or source.anonymous:
         return source.table("survival_curves", endpoint=endpoint)
-    known = source.outcomes.endpoints[endpoint].assign(cluster=source.clusters).dropna()
-    tables = []
-    for cluster, rows in known[known["cluster"].isin(tested)].groupby("cluster"):
-        entry = rows["entry"].to_numpy() if "entry" in rows else None
-        followed = FollowUp(rows["time"].to_numpy(), rows["event"].to_numpy() == 1, entry)
-        tables.append(pd.DataFrame(kaplan_meier(followed)._asdict()).assign(cluster=cluster))
-    return pd.concat(tables)
+    found = {cluster: kaplan_meier(_follow_up(source, endpoint, cluster)) for cluster in tested}
+    return pd.concat(pd.DataFrame(curve._asdict()).assign(cluster=c) for c, curve in found.items())
 
 
 @public
@@ -115,7 +183,10 @@ def forest(source: Source, endpoint: str) -> Blocks:
         table = table.dropna(subset="cluster")
     terms = zip(table["term"], table["cluster"], strict=True)
     table = table.assign(label=[t if pd.isna(c) else source.label(c) for t, c in terms])
-    titles = {"unadjusted": "Subtypes alone", "adjusted": "Adjusted for the covariates"}
+    titles = {
+        "unadjusted": f"{source.noun.capitalize()}s alone",
+        "adjusted": "Adjusted for the covariates",
+    }
     sheet = _forest(table.assign(group=table["model"].map(titles)), "Hazard ratio", "p")
     caption = "Cox models with 95% intervals. A ratio above 1 means earlier events than in the "
     caption += (
@@ -201,7 +272,9 @@ def tables(source: Source, endpoint: str) -> Blocks:
     horizon = source.summary["endpoints"][endpoint].get("rmst_horizon")
     caption = f"The restricted mean is the time free of the event up to {number(horizon)}. "
     caption = f"{caption}Intervals are 95%." if horizon else ""
-    yield tabulate(source, table, heads, f"{endpoint} in each subtype", caption)
+    if unit := source.outcomes.units.get(endpoint):
+        caption += f" Times are in {unit}."
+    yield tabulate(source, table, heads, f"{endpoint} in each {source.noun}", caption)
     pairs = source.rows("survival_pairs", endpoint=endpoint)
     if len(pairs):
         pairs = with_intervals(pairs, "rmst_difference", "rmst_").sort_values(
@@ -222,3 +295,19 @@ def proportional_hazards(source: Source, endpoint: str) -> Blocks:
     yield tabulate(
         source, checks, heads, f"Proportional hazards for {endpoint}", caption, folded=True
     )
+
+
+@public
+def splits(source: Source, endpoint: str) -> Blocks:
+    """Whether the parts of each split differ in an endpoint."""
+    table = source.table("split_survival", endpoint=endpoint)
+    table = table[table["subgroup"].isin(source.table("subgroups")["subgroup"])]
+    tests = table[["p_value", "q_value"]].map(p_value).mask(table["split"].duplicated(), "")
+    medians = table["median"].map(number).replace("–", "not reached")
+    table = table.assign(median=medians, p=tests["p_value"], q=tests["q_value"])
+    heads = {"subgroup": "Subgroup", "n": "Patients", "events": "Events"}
+    heads |= {"expected_events": "Expected", "median": "Median", "p": "Log-rank p", "q": "q"}
+    caption = "The parts of one split are compared with one another; q allows for all splits."
+    if len(table):
+        title = f"{endpoint} in each subgroup"
+        yield tabulate(source, table, heads, title, caption, file="split_survival", most=40)

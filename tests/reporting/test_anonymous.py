@@ -40,7 +40,8 @@ def test_the_page_has_no_name_path_or_patients_row(out, tmp_path):
     full = text_of((out / "results" / "report.html").read_text())
     for private in ("case-P", "case-unassayed", "case-mistyped", "=1+1", "onerror", "clinical.tsv"):
         assert private in full and private not in public
-    assert "private-folder" not in public + full and "could not be drawn" not in public
+    assert "private-folder" not in public and "/private-folder" not in full
+    assert "could not be drawn" not in public
     heatmaps = [re.search('id="figure-heatmap".*?</figure>', p, re.S)[0] for p in (public, full)]
     assert [">stage<" in heatmap for heatmap in heatmaps] == [False, True]
     assert all(f"figure-{name}" in public for name in ("survival_OS", "labels_subtype", "markers"))

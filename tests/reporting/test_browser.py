@@ -1,13 +1,16 @@
 """The page in a real browser with no network."""
 
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 CHROMIUM = shutil.which("chromium")
 COLLISIONS = (Path(__file__).parent / "collisions.js").read_text()
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Debian's `chromium` is not installed")
 
 
@@ -16,7 +19,7 @@ def opened(out):
     """The page, and every complaint and request that it has made so far."""
     api = pytest.importorskip("playwright.sync_api")
     with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         page = browser.new_page(offline=True, viewport={"width": 1280, "height": 800})
         complaints, requests = [], []
         page.on("console", lambda message: complaints.append(message.text))
@@ -59,7 +62,7 @@ def test_part_of_a_name_offers_the_samples_that_have_it(opened):
     page.click("#hits button:has-text('case-P62')")
     assert page.inner_text("#found h3").startswith("case-P62 ■")
     page.fill("#look-up input", "nobody")
-    assert page.inner_text("#look-up").strip() == "No sample has such a name."
+    assert re.match(r"No sample.* has such a name\.", page.inner_text("#search").strip())
 
 
 def test_a_figure_is_saved_from_the_page(opened):
@@ -70,6 +73,40 @@ def test_a_figure_is_saved_from_the_page(opened):
     assert "Number at risk" in "".join(
         ElementTree.parse(download.value.path()).getroot().itertext()
     )
+
+
+def test_a_patients_bars_share_one_scale(opened, result):
+    page, sample = opened[0], result.clusters["sample"].iloc[-1]
+    page.fill("#look-up input", sample)
+    bars = page.evaluate(
+        """[...document.querySelectorAll("#found .bar")].map((bar) =>
+        [parseFloat(bar.style.width), Math.abs(bar.closest("tr").cells[1].textContent)])"""
+    )
+    widths, values = np.array(bars).T
+    assert page.locator("#found table:has(.bar)").count() > 1
+    np.testing.assert_allclose(widths, 60 * values / values.max(), atol=0.01)
+
+
+def test_every_link_leads_to_a_section_or_a_table(opened, out):
+    page = opened[0]
+    links = set(page.evaluate("[...document.links].map((link) => link.getAttribute('href'))"))
+    tables = {link for link in links if not link.startswith("#")}
+    assert tables == {file.name for file in (out / "results").glob("*.tsv")}
+    assert all(page.locator(link).count() == 1 for link in links - tables)
+
+
+def test_on_a_phone_the_answer_fits_and_the_menu_opens_a_section(opened):
+    page = opened[0]
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.reload()
+    overflow = "(box) => box.scrollWidth - box.clientWidth"
+    for box in page.locator("html, #answer .scroll").all():
+        assert box.evaluate(overflow) == 0
+    assert page.is_visible("#figure-markers") and not page.is_visible("#figure-forest_OS")
+    page.click("nav summary")
+    page.click("nav a:text('Survival')")
+    assert page.is_visible("#figure-forest_OS") and not page.is_visible("nav a")
+    page.set_viewport_size({"width": 1280, "height": 800})
 
 
 @pytest.mark.parametrize(("media", "width"), [("screen", 1280), ("print", 680)])
