@@ -143,13 +143,15 @@ class Result:
 
         return draw(Source.of(self.version)).sheets
 
-    def figure(self, name: str) -> "Figure":
+    def figure(self, name: str, **options: object) -> "Figure":
         """Return one of the report's figures, to show, edit or save in any format.
 
         Parameters
         ----------
         name
             A key of `figures`, which is the name of its file in ``results/figures``.
+        options
+            Any keys of the study's `figures`, such as `genes`, `tracks`, `horizon` or `width`.
 
         Returns
         -------
@@ -157,11 +159,11 @@ class Result:
 
         Examples
         --------
-        >>> raypipe.load("out").figure("map").savefig("map.pdf")
+        >>> raypipe.load("out").figure("map", width=90).savefig("map.pdf")
         """
-        if name not in self.figures:
-            raise InputError(f"This result has no figure {name!r}. It has {list(self.figures)}.")
-        return self.figures[name]
+        from raypipe.reporting.page import figure
+
+        return figure(Source.of(self.version), name, **options)
 
     def _repr_html_(self) -> str:
         from raypipe.reporting.page import summary_html
