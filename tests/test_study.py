@@ -7,6 +7,7 @@ from raypipe.config.study import load_study, parse_overrides, validate
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import simulate
 from raypipe.errors import InputError
+from raypipe.io import files
 
 ASSAYS = "assays:\n  expression: e.tsv\n"
 
@@ -119,3 +120,24 @@ def test_credentials_reach_no_message_audit_or_dump():
     for text in (str(error.value), str(audit.to_parts()), study.model_dump_json()):
         assert "memory://bucket/e.csv" in text
         assert "hunter2" not in text
+
+
+def test_a_path_typed_on_windows_works_everywhere(load, tmp_path):
+    study = load("assays:\n  expression: data\\new.tsv")
+
+    assert study.assays["expression"].path == str(tmp_path / "data" / "new.tsv")
+    with pytest.raises(InputError, match="single quotes"):
+        load('assays:\n  expression: "data\\new.tsv"')
+
+
+@pytest.mark.parametrize(
+    ("study", "path", "expected"),
+    [
+        (r"C:\work\study.yaml", "data/e.tsv", r"C:\work\data\e.tsv"),
+        (r"\\server\share\study.yaml", r"data\e.tsv", r"\\server\share\data\e.tsv"),
+        (r"C:\work\study.yaml", r"D:\e.tsv", r"D:\e.tsv"),
+        ("s3://bucket/a/study.yaml", r"..\data\e.tsv", "s3://bucket/data/e.tsv"),
+    ],
+)
+def test_paths_are_relative_to_a_study_on_windows(study, path, expected):
+    assert files.join(files.parent(study), path) == expected

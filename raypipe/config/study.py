@@ -1,4 +1,4 @@
-"""A study: its input and its settings, from a file, a cBioPortal folder or a mapping."""
+"""A study: its input and its settings, from a file, a cBioPortal or GDC folder, or a mapping."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-import fsspec
 import pandas as pd
 import yaml
 from pydantic import (
@@ -25,7 +24,7 @@ from pydantic import (
 from raypipe.config import Section, Settings
 from raypipe.config.kinds import KINDS, Kind
 from raypipe.errors import InputError
-from raypipe.io import files
+from raypipe.io import files, gdc
 from raypipe.io.cbioportal import describe_folder
 
 Scale = Literal[
@@ -50,6 +49,10 @@ def _source(value: Any, info: ValidationInfo) -> files.Source:
     if not isinstance(value, str | PathLike) or not fspath(value):
         raise ValueError("should be the path or URI of a file")
     path, context = fspath(value), info.context or {}
+    if not path.isprintable() and min(path) < " ":
+        raise ValueError(
+            "holds a control character; write a path with backslashes in single quotes"
+        )
     if path in context.get("typed", ()) and Path(path).is_file():
         return str(Path(path).absolute())
     return files.join(context.get("folder", str(Path.cwd())), path)
@@ -108,6 +111,9 @@ class AssayInput(Section):
     features: NamesOrFile = None
     chip: File = None
     sheet: Text | None = None
+    object: Text | None = None
+    measure: Text | None = None
+    sample_sheet: File = None
     layer: Text | None = None
     modality: Text | None = None
     sequenced: NamesOrFile = None
@@ -129,12 +135,35 @@ class EndpointInput(Section):
 
 
 class SampleChoice(Section):
-    """Which samples to analyse. `patient` is a clinical column: one sample is kept for each."""
+    """Which samples to analyse.
+
+    Attributes
+    ----------
+    include, exclude
+        Names of samples or patients. Excluding a sample withdraws its patient.
+    skip
+        Samples to pass over, so that another of the same patient may count.
+    patient
+        The clinical column that names each sample's patient, or ``none``. By default its header
+        tells. One sample is kept for each patient.
+    normal
+        Whether to keep samples that the clinical table or their names mark as normal tissue.
+    tumours
+        Whether a patient's assays must all be of one tumour.
+    """
 
     include: Texts | None = None
     exclude: Texts = Field(default_factory=list)
+    skip: Texts = Field(default_factory=list)
     where: dict[Text, Texts] = Field(default_factory=dict)
     patient: Text | None = None
+    normal: Literal["drop", "keep"] = "drop"
+    tumours: Literal["one", "any"] = "one"
+
+    @property
+    def patient_column(self) -> str | None:
+        """The column that `patient` names, if it names one."""
+        return None if str(self.patient).lower() in ("none", "false") else self.patient
 
 
 class AnnotationInput(Section):
@@ -162,6 +191,13 @@ class Inputs(Section):
     annotation: AnnotationInput = AnnotationInput()
     sex_chromosomes: Literal["exclude", "keep"] = "exclude"
     max_features: Annotated[int, Field(ge=1)] = 25_000
+
+    @property
+    def clinical_columns(self) -> list[str]:
+        """Every clinical column that a setting names."""
+        endpoints = [name for e in self.endpoints.values() for name in (*e.time, e.event, e.entry)]
+        choice = [*self.samples.where, self.samples.patient_column]
+        return list(filter(None, [*endpoints, *self.covariates, *self.labels, self.batch, *choice]))
 
     @field_validator("assays", mode="before")
     @classmethod
@@ -197,7 +233,7 @@ class Inputs(Section):
             "labels": self.labels,
             "batch": self.batch,
             "samples.where": self.samples.where,
-            "samples.patient": self.samples.patient,
+            "samples.patient": self.samples.patient_column,
         }
         for key, value in needs.items():
             if value and not self.clinical:
@@ -247,7 +283,7 @@ def parse_yaml(text: str, name: str) -> Any:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
             f"{name}: not valid YAML{line} ({error.problem}). Indent with spaces, not tabs, and "
-            "put quotes around a value that holds a colon or a bracket."
+            "put single quotes around a value that holds a colon, a bracket or a backslash."
         ) from None
     except yaml.YAMLError:
         raise InputError(f"{name}: not valid YAML, as it holds control characters.") from None
@@ -287,14 +323,13 @@ def study_content(
         uri = fspath(source)
         name = files.redact(uri)
         uri = files.join(folder, uri)
-        with files.reading(uri):
-            system, path = fsspec.url_to_fs(uri)
-            is_folder = not name.lower().endswith((".yaml", ".yml")) and system.isdir(path)
-        if is_folder:
-            content, folder = describe_folder(uri), uri
+        if not name.lower().endswith((".yaml", ".yml")) and files.is_folder(uri):
+            kinds = gdc.kinds_in(uri)
+            content = {"assays": dict.fromkeys(kinds, uri)} if kinds else describe_folder(uri)
+            folder = uri
         else:
             content = parse_yaml(files.read_text(uri, limit=MAX_STUDY_FILE), name)
-            folder = uri.rpartition("/")[0] or "/"
+            folder = files.parent(uri)
         if not isinstance(content, Mapping):
             raise InputError(
                 f"{name}: this is not a study file. Write a YAML file that starts with `assays:` "

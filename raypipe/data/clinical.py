@@ -1,27 +1,39 @@
 """Clinical tables, matched to the cohort's samples and still as text."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from raypipe.data.samples import SampleIndex, loose_keys, parse_barcodes
+from raypipe.config.study import SampleChoice
+from raypipe.data.samples import SampleIndex, among, loose_keys, parse_barcodes
 from raypipe.errors import InputError
-from raypipe.io import files
+from raypipe.io import files, r_objects
 from raypipe.io import matrix as annotated
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
 from raypipe.io.matrix import SAMPLE_HEADERS
-from raypipe.io.numbers import is_missing
-from raypipe.io.tables import Sheet, read_table
+from raypipe.io.numbers import is_missing, is_number, shown_decimal_mark
+from raypipe.io.tables import WORKBOOKS, Sheet, read_table
 from raypipe.notes import listing, note
 
 CLS_COLUMN = "class"
 _ID_HEADERS = (*SAMPLE_HEADERS, "id", "")
-_PROBE_ROWS, _GLANCE_ROWS = 3_000, 50
+# Headers of a column of patients, as `label_key` spells them, without the prefixes of portals.
+_PATIENT = (
+    r"(characteristics|bcr|cases|study|unique)?(?P<who>patient(en|in)?|pat|pt|subject|subj|donor"
+    r"|individual|participant|person|case|paciente|paziente|pacjent|patiënt|proband|患者|病人)"
+    r"(?P<id>(submitter)?id|identifier|uuid|barcode|code|name|no|nr|num|number|nummer|编号)?(ch1)?"
+    r"|(id|n[oº]?|num[eé]ro|code|c[oó]digo)(d[eu]l?|do)?(patient|paciente|paziente|sujet)"
+    r"|casessubmitterid|mrn|pid|u?subjid"
+)
+_MIN_PATIENTS = 4
+_PROBE_ROWS, _PROBE_COLUMNS, _GLANCE_ROWS = 3_000, 200, 50
 
 
 class Clinical:
@@ -34,15 +46,18 @@ class Clinical:
         self._tables: list[tuple[str, pd.DataFrame]] = []
         self._classes: list[tuple[str, list[str]]] = []
         self._conflicts: dict[str, str] = {}
+        self._sources = sources
+        self._points: dict[str, str | None] = {}
+        self._identified: list[tuple[pd.Series, pd.DataFrame]] = []
         names = [files.describe(source, unnamed=f"the {role} data frame") for source in sources]
         self.name = " and ".join(names)
         for name, source in zip(names, sources, strict=True):
-            if isinstance(source, str) and files.extension(source) == ".cls":
-                self._classes.append((name, _read_cls(source)))
-            elif isinstance(source, str) and files.extension(source) in annotated.EXTENSIONS:
-                self._tables.append((name, read_table(annotated.read_observations(source))))
+            if files.extension(source) == ".cls":
+                self._classes.append((name, _read_cls(str(source))))
             else:
-                self._tables.append((name, read_table(source, sheet=Sheet(hint=role))))
+                table, point = _read(source, role)
+                self._tables.append((name, table))
+                self._points = dict.fromkeys(table.columns, point) | self._points
             audit.record(source, name=name)
 
     @property
@@ -54,6 +69,51 @@ class Clinical:
     def has_conflicts(self) -> bool:
         """Whether matching met repeated headers, or rows of one sample that disagree."""
         return bool(self._conflicts)
+
+    def is_read_from(self, source: files.Source) -> bool:
+        """Tell whether `source` is one of the clinical tables."""
+        if files.extension(source) in (*annotated.EXTENSIONS, *r_objects.EXTENSIONS, *WORKBOOKS):
+            return False  # These hold several tables.
+        return any(
+            own is source or (isinstance(own, str) and isinstance(source, str) and own == source)
+            for own in self._sources
+        )
+
+    def decimal_mark(self, header: object) -> str | None:
+        """Return the decimal mark of the file that a column came from, if that file shows one."""
+        return self._points.get(str(header))
+
+    def patients(self, table: pd.DataFrame, choice: SampleChoice) -> pd.Series | None:
+        """Return the patient of each row of a matched table, if a column tells."""
+        if choice.patient_column:
+            return self.column(table, choice.patient_column, "samples.patient")
+        headers = patient_headers(table) if choice.patient is None else []
+        if not headers:
+            return None
+        return table[max(headers, key=lambda header: table[header].count())]
+
+    def patients_named(self, names: Sequence[str], header: str) -> tuple[set[str], set[str]]:
+        """Return the patients that `names` name themselves, and those that they name by a sample.
+
+        Every row counts, whether or not an assay has its sample.
+        """
+        direct, by_sample = set[str](), set[str]()
+        for ids, table in self._identified:
+            if header in table:
+                patients = _blank_to_nan(table[[header]]).iloc[:, 0]
+                for other in {header, *patient_headers(table)}:
+                    direct |= set(patients[among(table[[other]].iloc[:, 0], names)].dropna())
+                by_sample |= set(patients[among(ids, names)].dropna())
+        return direct, by_sample
+
+    def spellings(self, samples: SampleIndex) -> dict[str, str]:
+        """Return the sample for each name by which the matched tables know one."""
+        return {
+            name: samples.names[at]
+            for ids, _ in self._identified
+            for name, at in zip(ids, samples.locate(ids), strict=True)
+            if at >= 0
+        }
 
     def possible_names(self) -> pd.Index:
         """Return the values of the columns that may hold sample names."""
@@ -80,21 +140,32 @@ class Clinical:
                 )
             tables.append((name, pd.DataFrame({"sample": order, CLS_COLUMN: classes})))
         joined = pd.DataFrame(index=samples.names)
-        for name, table in tables:
-            rows = self._rows_for(samples, joined, table, name)
+        found = [(name, table, *_find_identifiers(table, samples)) for name, table in tables]
+        self._identified = [(table.iloc[:, at], table) for _, table, at, _ in found]
+        # A table that names no sample can only join through one that does.
+        for name, table, at, positions in sorted(found, key=lambda one: (one[3] < 0).all()):
+            rows = self._rows_for(samples, joined, table, name, at, positions)
             joined = pd.concat([joined, rows.loc[:, ~rows.columns.isin(joined.columns)]], axis=1)
         return joined
 
     def _rows_for(
-        self, samples: SampleIndex, earlier: pd.DataFrame, table: pd.DataFrame, name: str
+        self,
+        samples: SampleIndex,
+        earlier: pd.DataFrame,
+        table: pd.DataFrame,
+        name: str,
+        at: int,
+        positions: np.ndarray,
     ) -> pd.DataFrame:
-        at, positions = _find_identifiers(table, samples)
         ids, table = table.iloc[:, at], table.loc[:, table.columns != ""]
         # A table of patients joins through the table of samples that came before it.
-        link = next((c for c in table if c in earlier and label_key(str(c)) in _ID_HEADERS), None)
-        if link is not None and earlier[link].isin(table[link]).sum() > len(set(positions) - {-1}):
-            rows = self._merge(_blank_to_nan(table), table[link].to_numpy(), table[link], name)
-            return rows.reindex(earlier[link]).set_axis(samples.names)
+        links = [(c, c) for c in table if c in earlier and label_key(str(c)) in _ID_HEADERS]
+        links += product(patient_headers(earlier), patient_headers(table))
+        for known, own in links:
+            keys = table[[own]].iloc[:, 0]
+            if earlier[known].isin(keys).sum() > len(set(positions) - {-1}):
+                rows = self._merge(_blank_to_nan(table), keys.to_numpy(), keys, name)
+                return rows.reindex(earlier[known]).set_axis(samples.names)
         if (positions < 0).all():
             raise InputError(
                 f"{name}: no column holds the samples of the assays ({listing(samples.names, 3)}); "
@@ -104,7 +175,7 @@ class Clinical:
         rank = barcodes["rank"] + 1_000 * barcodes["normal"]
         used = (positions >= 0) & (rank == rank.groupby(positions).transform("min")).to_numpy()
         rows = _blank_to_nan(table[used].drop(columns=str(ids.name), errors="ignore"))
-        if label_key(str(ids.name)).startswith("patient"):
+        if ids.name in patient_headers(table) or label_key(str(ids.name)).startswith("patient"):
             rows[ids.name] = ids[used]
         rows = self._merge(rows, positions[used], ids[used], name)
         absent = samples.names.delete(rows.index.to_numpy())
@@ -152,6 +223,37 @@ class Clinical:
         if header in self._conflicts:
             raise InputError(self._conflicts[header])
         return table[header]
+
+
+def patient_headers(table: pd.DataFrame) -> list[str]:
+    """Return the columns that name patients, unlike `case: yes` or `donor: related`."""
+    return [
+        str(header)
+        for header, column in table.items()
+        if (found := re.fullmatch(_PATIENT, label_key(str(header))))
+        and column.nunique() >= (2 if found["id"] else _MIN_PATIENTS)
+        and (found["id"] or found["who"] != "pt")  # pT is a tumour's extent.
+        and (found["id"] or 10 * column.nunique() >= column.count())
+    ]
+
+
+def _read(source: files.Source, role: str) -> tuple[pd.DataFrame, str | None]:
+    """Return a table as text, and the decimal mark on which its columns of numbers agree."""
+    if files.extension(source) in annotated.EXTENSIONS:
+        source = annotated.read_observations(str(source))
+    elif files.extension(source) in r_objects.EXTENSIONS:
+        source = r_objects.read_samples(str(source), hint=role)
+    table = read_table(source, sheet=Sheet(hint=role))
+    if isinstance(source, pd.DataFrame) and any(kind.kind == "f" for kind in source.dtypes):
+        return table, "."
+    top = table.iloc[:_PROBE_ROWS, :_PROBE_COLUMNS]
+    cells = pa.array(top.to_numpy(object).ravel("F"), pa.string())
+    numeric = (is_number(cells) | is_missing(cells)).reshape(-1, len(top)).all(axis=1)
+    marks = {
+        shown_decimal_mark(cells.slice(at * len(top), len(top))) for at in np.flatnonzero(numeric)
+    }
+    marks -= {None}
+    return table, marks.pop() if len(marks) == 1 else None
 
 
 def _find_identifiers(table: pd.DataFrame, samples: SampleIndex) -> tuple[int, np.ndarray]:

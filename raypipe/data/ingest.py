@@ -15,6 +15,7 @@ from raypipe.data.checks import CheckedAssay, check_samples
 from raypipe.data.clinical import Clinical
 from raypipe.data.cohort import Assay, Cohort, GivenClusters, Outcomes, Signatures
 from raypipe.data.features import link_genes, name_rows, naming
+from raypipe.data.measurements import without_clinical_features
 from raypipe.data.mutations import mask_panels
 from raypipe.data.outcomes import as_categories, build_outcomes, interpret, recorded_sex
 from raypipe.data.pathways import read_gene_sets
@@ -93,6 +94,9 @@ class _Ingestion:
         columns, table = selection.match_samples(
             study, self.matrices, self.clinical, audit, self._narrow
         )
+        self.matrices, table = without_clinical_features(
+            study, self.matrices, columns, self.clinical, table, self.known_genes, audit
+        )
         samples = table.index
         outcomes = build_outcomes(study, self.clinical, table, audit)
         batches = self._batches(table, outcomes)
@@ -141,6 +145,7 @@ class _Ingestion:
         known = self.annotation.genes.names
         if sets is not None:
             known = known.append(pd.Index(spell(sets["gene"].unique())))
+        self.known_genes = known
         self.matrices = orient(self.matrices, known, self.clinical.possible_names)
         return sets
 

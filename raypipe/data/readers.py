@@ -1,23 +1,32 @@
 """Choose the reader for an assay's file, and decide whether its features are rows or columns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from raypipe.config.kinds import KINDS
 from raypipe.config.study import AssayInput, Inputs
-from raypipe.data import mutations as long_tables
-from raypipe.data import segments
+from raypipe.data import mutations, segments
 from raypipe.data.annotation import ENSEMBL, Annotation, spell
+from raypipe.data.measurements import best_measure, split_header
 from raypipe.data.samples import loose_keys, parse_barcodes
 from raypipe.errors import InputError
-from raypipe.io import files
+from raypipe.io import files, gdc, r_objects
 from raypipe.io import matrix as annotated
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import Table, label_key
-from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_frame, from_table
-from raypipe.io.tables import Sheet, find_column, frame_table, load_frame, open_table
+from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_frame, from_table, tidy
+from raypipe.io.tables import (
+    Sheet,
+    collect,
+    find_column,
+    frame_table,
+    load_frame,
+    open_table,
+    to_numbers,
+)
 from raypipe.notes import listing, note
 
 _FEATURE = (
@@ -26,6 +35,7 @@ _FEATURE = (
     r"|(?:gene|feature|feat|probe|protein|metabolite|mirna|cpg)[-._ ]?\d+"
 )
 _SAMPLE = r"(?i)(?:sample|patient|subject|subj|case|tumou?r|pt|GSM|SRR|ACH)[-._ ]?\d+.*"
+_TOOL_COLUMN = r"(?i).*(LFQ|reporter).intensity.*|.*(detection.p.?val|AVG_Beta|AVG_Signal).*"
 _SHORT_SAMPLE = r"[SP][-._]?\d{1,4}"
 # Large gene families and well-known genes: any sizeable list of symbols holds some of them.
 _SYMBOL = (
@@ -34,6 +44,18 @@ _SYMBOL = (
     r"|C\d+orf\d+|TP53|[KNH]RAS|BRAF|EGFR|PTEN|PIK3CA|MYC|APC|RB1|ESR1|CDKN[12][AB]|GAPDH|ACTB|TTN"
 )
 _PROBE = 2_000
+# Headers of a table with a row for each sample and feature.
+_LONG_SAMPLE = ("Tumor_Sample_Barcode", *SAMPLE_HEADERS, "run", "ModelID", "DepMap_ID", "cell line")
+_LONG_FEATURE = (
+    *FEATURE_HEADERS,
+    "variable",
+    "analyte",
+    "marker",
+    "antibody",
+    "compound",
+)
+_LONG_ASSAY = ("view", "assay", "modality", "omic", "omics", "data type", "measure")
+_LONG_PART = (*_LONG_ASSAY, "time point", "visit")
 
 Share = Callable[[pd.Index], float]
 
@@ -88,6 +110,7 @@ def orient(
         (_like(_FEATURE), 0.3, True),
         (_like(_SAMPLE), 0.5, False),
         (_like(_SYMBOL), 0.02, True),
+        (_like(_TOOL_COLUMN), 0.1, False),
         (_known_genes(genes, plain=False), 0.05, True),
     ]
     verdicts = {
@@ -158,35 +181,136 @@ def read_assay(
     name: str, spec: AssayInput, annotation: Annotation, audit: Audit, *, needs_genes: bool
 ) -> Matrix:
     """Read one assay, whatever its format."""
+    traits, extension = KINDS[spec.kind], files.extension(spec.path)
+    source = files.describe(spec.path, unnamed=f"the data frame of {name}")
 
-    def by_columns(table: Table) -> Matrix | None:
-        if KINDS[spec.kind].segmented and segments.is_segments(table):
+    def by_columns(table: Table, sequenced: Sequence[str] = ()) -> Matrix | None:
+        if traits.segmented and segments.is_segments(table):
             return segments.read_segments(
                 table, annotation, genome=spec.genome, needs_genes=needs_genes
             )
-        if KINDS[spec.kind].binary and (
-            long_tables.is_long(table) or files.extension(spec.path) == ".maf"
-        ):
-            return long_tables.read_maf(table, read_names(spec.sequenced, audit))
-        if long_tables.is_long(table):
-            return long_tables.read_long_values(table)
-        if find_column(table.columns, ["tpm_unstranded"]):
+        if (long := _long_columns(table, spec)) is not None:
+            return _read_long(name, spec, table, long)
+        if traits.binary and (mutations.is_long(table) or extension == ".maf"):
+            listed = [*sequenced, *(read_names(spec.sequenced, audit) or [])]
+            return mutations.read_maf(table, listed)
+        if mutations.is_long(table):
             raise InputError(
-                f"{table.name}: this GDC file holds one sample. Join the `unstranded` column of "
-                "every sample's file into one matrix, or take the cohort's matrix from Xena."
+                f"{table.name}: it has a row for each sample and gene, but which of its columns "
+                f"({listing(table.columns, 12)}) holds the values? Name it in "
+                f"`assays.{name}.measure`."
+            )
+        if find_column(table.columns, ["tpm_unstranded", "Data Category"]):
+            raise InputError(
+                f"{table.name}: this is one file of a download from the GDC. Give the folder that "
+                "holds every sample's file and the sample sheet."
             )
         return None
 
-    if files.extension(spec.path) in annotated.EXTENSIONS:
+    def by_frame(frame: pd.DataFrame | None, sequenced: Sequence[str] = ()) -> Matrix:
+        assert frame is not None
+        return by_columns(frame_table(frame, source), sequenced) or from_frame(frame, source)
+
+    if extension in annotated.EXTENSIONS:
         modality = spec.modality or name
         matrix = annotated.read_annotated(spec.path, modality=modality, layer=spec.layer)
+    elif extension in r_objects.EXTENSIONS:
+        found = r_objects.read_values(spec.path, wanted=spec.object, hint=name, layer=spec.layer)
+        matrix = by_frame(load_frame(found.frame))
+        if found.layer is not None:
+            matrix = replace(matrix, features_in_rows=True)
+            matrix.notes.append(note("layer_read", term=found.layer))
+    elif files.is_folder(spec.path):
+        download = gdc.find_download(spec.path, name, spec.kind, spec.sample_sheet)
+        if download.has_records:
+            matrix = by_frame(gdc.stack_records(download), download.origins.index.tolist())
+        else:
+            matrix = gdc.join_values(download, spec.measure)
+        matrix = replace(matrix, origins=download.origins, measure_chosen=True)
+        if spec.sample_sheet is not None:
+            audit.record(spec.sample_sheet)
     elif (frame := load_frame(spec.path)) is not None:
-        source = files.describe(spec.path, unnamed=f"the data frame of {name}")
-        matrix = by_columns(frame_table(frame, source)) or from_frame(frame, source)
+        matrix = by_frame(frame)
     else:
         with open_table(spec.path, sheet=Sheet(spec.sheet, name, must_be_alone=True)) as table:
             matrix = by_columns(table) or from_table(table)
     audit.record(spec.path, name=matrix.name)
-    if spec.orientation != "auto":
+    if spec.orientation != "auto" and not matrix.measure_chosen:
         matrix = replace(matrix, features_in_rows=spec.orientation == "features_in_rows")
     return matrix
+
+
+def _long_columns(table: Table, spec: AssayInput) -> dict[str, str] | None:
+    """Return the headers of ``sample``, ``feature`` and ``value``, if the table may be long."""
+    headers = [header for header in table.columns if header]
+    binary = KINDS[spec.kind].binary
+    if len(headers) > (4 if binary else 100):
+        return None
+    sample = find_column(headers, _LONG_SAMPLE)
+    feature = find_column(headers, ["Assay"] if "OlinkID" in headers else _LONG_FEATURE)
+    rest = [header for header in headers if header not in (sample, feature)]
+    value = find_column(rest, [spec.measure] if spec.measure else ["value", "mutated"])
+    if value is None and not binary:
+        if spec.measure is None and (measures := [h for h in rest if not split_header(h)[0]]):
+            value = best_measure(measures, spec)
+        elif sample and feature and len(rest) == 1:
+            value = rest[0]
+    if value and len(headers) == 3 and not (sample and feature):
+        names = [header for header in headers if header != value]
+        feature, sample = reversed(names) if names[0] == sample or names[1] == feature else names
+    if not (sample and feature and value):
+        return None
+    second = find_column(set(rest) - {value}, ["Entrez_Gene_Id", "gene_id"])
+    part = find_column(set(rest) - {value}, _LONG_PART)
+    found = {"sample": sample, "feature": feature, "value": value, "second": second, "part": part}
+    return {key: header for key, header in found.items() if header is not None}
+
+
+def _read_long(name: str, spec: AssayInput, table: Table, headers: Mapping[str, str]) -> Matrix:
+    """Spread a table with a row for each sample and feature. A pair that is absent is a gap."""
+    at = {table.columns.index(header): key for key, header in headers.items()}
+    rows = collect(table, dict(sorted(at.items())))
+    labelled = label_key(headers["sample"]) in map(label_key, _LONG_SAMPLE)
+    repeats = [len(rows) / rows[key].nunique() for key in ("sample", "feature")]
+    if sum(map(bool, table.columns)) == 3 and (repeats[0] == 1 if labelled else min(repeats) < 2):
+        return from_frame(rows.rename(columns=headers), table.name)  # A matrix, if a narrow one
+    # Files joined end to end repeat their header.
+    rows = rows[~rows["sample"].isin(["", headers["sample"]])]
+    if "part" in rows:
+        parts = rows["part"].unique()
+        wanted = find_column(parts, [spec.modality or name])
+        pairs = rows.drop_duplicates(["sample", "feature", "part"])
+        several = len(parts) > 1 and find_column([headers["part"]], _LONG_ASSAY)
+        if wanted is not None:
+            rows = rows[rows["part"] == wanted]
+        elif spec.modality or several or pairs.duplicated(["sample", "feature"]).any():
+            raise InputError(
+                f"{table.name}: its column {headers['part']!r} divides it into {listing(parts)}. "
+                f"Set `assays.{name}.modality` to one of them."
+            )
+    numbers = to_numbers(rows["value"].rename(headers["value"]), table.name)
+    keys = rows[[key for key in ("feature", "second") if key in rows]]
+    features = keys.drop_duplicates()
+    columns, samples = pd.factorize(rows["sample"])
+    files.require_size(table.name, len(features), len(samples))
+    cells = keys.groupby(list(keys), sort=False).ngroup().to_numpy() * len(samples) + columns
+    means = pd.Series(numbers).groupby(cells).mean()
+    # A list of mutated genes leaves out the others.
+    absent = 0 if KINDS[spec.kind].binary and (means > 0).all() else np.nan
+    values = np.full((len(features), len(samples)), absent, np.float32)
+    with np.errstate(over="ignore"):
+        values.flat[means.index] = means
+    notes = [note("long_table_read", variable=headers["value"], n=len(rows) - len(means))]
+    return tidy(
+        Matrix(
+            table.name,
+            rows=pd.Index(features["feature"]),
+            columns=samples,
+            values=values,
+            corner=headers["feature"],
+            second_names=pd.Index(features["second"]) if "second" in features else None,
+            features_in_rows=True if labelled else None,
+            measure_chosen=labelled,
+            notes=notes,
+        )
+    )

@@ -1,32 +1,64 @@
-"""Sample identifiers: barcodes, and one spelling for each sample across files."""
+"""Sample identifiers: barcodes, kinds of tissue, and one spelling for each sample across files."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from raypipe.io.delimited import label_key
+
 BARCODE = (
-    r"(?i)^(?P<patient>TCGA[-._ ][A-Z0-9]{2}[-._ ][A-Z0-9]{4}|TARGET[-._ ]\d\d[-._ ][A-Z0-9]{6})"
+    r"(?i)^(?P<patient>TCGA[-._ ][A-Z0-9]{2}[-._ ][A-Z0-9]{4}|TARGET[-._ ]\d\d[-._ ][A-Z0-9]{4,})"
     r"(?:[-._ ](?P<tissue>\d\d)[A-Z]?(?:[-._ ].*)?)?$"
 )
+PRIMARY, LATER = 1, 100
+"""The rank of a primary tumour, and that above which a tumour is a recurrence or metastasis."""
+
 _PRIMARY_TISSUES = (1, 3, 9)
+# Kinds of tissue, as `label_key` spells them.
+_NORMAL_TISSUE = (
+    r".*(solidtissue|blood(derived)?|bonemarrow|buccalcell|ebvimmortalized|adjacent|matched|paired)"
+    r"normal.*|(normal|healthy|control|benign)(adjacent|solid)?(tissue|mucosa|blood|donor|control).*"
+    r"|normaladjacent.*|(tumou?r)?adjacent(tissue|mucosa)?|(adjacent)?non(tumou?r|cancer|neoplas|malig).*"
+    r"|(para|peri)(tumou?r|cancer|carcinom).*|normalgewebe|gesundesgewebe|tissu(normal|sain)"
+    r"|(tejido|tecido|tessuto)(normale?|sano)|癌旁.*|正常组织"
+)
+_NORMAL = (
+    r"normal(?!like|kary|cyto).*|.*normal(?<!abnormal)|healthy.*|control|ctrl|n|nat|nt|nb|germline"
+    r"|gesund|kontrolle|sain|sano|normaal|正常"
+)
+_LATER = r".*(metasta|métasta|metásta|recurr|relaps|rezidiv|récidiv|recidiv|xenograft).*|met|tm|tr"
+_TUMOUR = (
+    r".*(tumou?r|tumeur|cancer|cáncer|carcinom|karzinom|malignan|primary|primär|leuka?emia|肿瘤|癌).*"
+    rf"|.*omas?|t|tp|{_LATER}"
+)
+_MARKER = r"(?<![^\W\d_])(?:{})(?![^\W\d_])"
 
 
 def parse_barcodes(names: Iterable[str]) -> pd.DataFrame:
     """Return each name as typed, its `sample` (for a barcode, the patient) and what it is.
 
     `normal` marks normal tissue and controls. Of a patient's tumours, the one with the lowest
-    `rank` is kept: a primary tumour before a recurrence or metastasis.
+    `rank` is kept: a primary tumour before a recurrence or metastasis. `tissue` is NaN where the
+    name does not tell.
     """
     typed = pd.Series(list(names), dtype=object)
     if "\nt" not in "\n".join(["", *typed]).lower():  # Every barcode starts with a T.
         return pd.DataFrame(
-            {"typed": typed, "sample": typed, "barcode": False, "normal": False, "rank": 1.0}
+            {
+                "typed": typed,
+                "sample": typed,
+                "barcode": False,
+                "normal": False,
+                "rank": 1.0,
+                "tissue": np.nan,
+            }
         )
     parts = typed.str.extract(BARCODE)
-    tissue = parts["tissue"].astype(float).fillna(1)
+    tissue = parts["tissue"].astype(float).fillna(PRIMARY)
     patient = parts["patient"].astype(object).fillna("").astype(str)
     patient = patient.str.upper().str.replace("[._ ]", "-", regex=True)
     return pd.DataFrame(
@@ -34,10 +66,43 @@ def parse_barcodes(names: Iterable[str]) -> pd.DataFrame:
             "typed": typed,
             "sample": patient.where(patient != "", typed),
             "barcode": patient != "",
-            "normal": tissue.between(10, 29),
-            "rank": tissue.where(tissue.isin(_PRIMARY_TISSUES), tissue + 100),
+            "normal": tissue.between(10, 29) | patient.str.startswith("TARGET-00-"),
+            "rank": tissue.where(tissue.isin(_PRIMARY_TISSUES), tissue + LATER),
+            "tissue": parts["tissue"].astype(float),
         }
     )
+
+
+def tissue_kinds(descriptions: pd.Series) -> pd.Series:
+    """Return what each description says: "normal tissue", "normal", "later", "tumour" or "".
+
+    A bare "normal" may as well be a karyotype or a subtype; "later" is a tumour after the primary.
+    """
+    kinds = {"normal tissue": _NORMAL_TISSUE, "normal": _NORMAL, "later": _LATER, "tumour": _TUMOUR}
+
+    def kind(text: str) -> str:
+        key = label_key(text.rpartition(": ")[2])  # GEO writes "tissue: normal".
+        return next((name for name, pattern in kinds.items() if re.fullmatch(pattern, key)), "")
+
+    return descriptions.map({text: kind(text) for text in descriptions.dropna().unique()}).fillna(
+        ""
+    )
+
+
+def named_normal(names: pd.Index) -> np.ndarray:
+    """Tell which names mark normal tissue, given three pairs such as P1_N and P1_T, or P1."""
+    normal, tumour = (
+        "(?i)" + _MARKER.format("n|nat|norm|normal|adj|adjacent"),
+        "t|tum|tumou?r|ca|cancer",
+    )
+    marked = np.array(names.str.contains(normal), bool)
+    if marked.sum() < 3:
+        return marked & False
+    stems = names.str.replace(f"{normal}|{_MARKER.format(tumour)}", "", regex=True).map(label_key)
+    # Wells and other lettered series have an N too, and an M before it.
+    lettered = names[marked].str.replace(normal, "M", regex=True).isin(names)
+    series = lettered & names[marked].str.replace(normal, "L", regex=True).isin(names)
+    return marked & (stems[marked].isin(stems[~marked]).sum() >= 3 and not series.any())
 
 
 def loose_keys(names: Iterable[str]) -> pd.Index:
@@ -49,9 +114,13 @@ def loose_keys(names: Iterable[str]) -> pd.Index:
 
 @dataclass(frozen=True)
 class SampleIndex:
-    """The samples of a cohort, which can be looked up under other spellings."""
+    """The samples of a cohort, which can be looked up under other spellings.
+
+    `spellings` gives the sample for names that no rule derives, such as `Audit.spellings`.
+    """
 
     names: pd.Index
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def _by_key(self) -> pd.Series:
@@ -63,7 +132,9 @@ class SampleIndex:
 
         A loose match counts only where it is the only one on both sides.
         """
-        given = pd.Index(parse_barcodes(typed)["sample"])
+        own = set(self.names) if self.spellings else set()
+        spelt = [name if name in own else self.spellings.get(name, name) for name in typed]
+        given = pd.Index(parse_barcodes(spelt)["sample"])
         positions = self.names.get_indexer(given)
         if (positions >= 0).all():
             return positions
@@ -71,6 +142,13 @@ class SampleIndex:
         loose = self._by_key.reindex(keys, fill_value=-1).to_numpy()
         alone = pd.Series(given).groupby(keys.to_numpy()).transform("nunique").to_numpy() == 1
         return np.where(positions >= 0, positions, np.where(alone, loose, -1))
+
+
+def among(values: pd.Series, names: Iterable[str]) -> pd.Series:
+    """Tell which values are among the names: as typed or, where no value is, spelt loosely."""
+    typed, known = pd.Index(list(names), dtype=object), values.dropna()
+    found = known.isin(typed) | loose_keys(known).isin(loose_keys(typed[~typed.isin(known)]))
+    return found.reindex(values.index, fill_value=False)
 
 
 def unite(assays: Iterable[pd.Index]) -> SampleIndex:

@@ -1,22 +1,48 @@
 """Who is in the cohort: one tumour for each patient, and the user's own choice of samples."""
 
+import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
 
 from raypipe.config.kinds import KINDS
-from raypipe.config.study import Inputs, SampleChoice
-from raypipe.data.clinical import Clinical
-from raypipe.data.outcomes import matches
-from raypipe.data.samples import SampleIndex, parse_barcodes, unite
+from raypipe.config.study import Inputs
+from raypipe.data.clinical import CLS_COLUMN, Clinical
+from raypipe.data.measurements import sample_columns
+from raypipe.data.outcomes import matches, recorded_sex
+from raypipe.data.samples import (
+    LATER,
+    PRIMARY,
+    SampleIndex,
+    among,
+    loose_keys,
+    named_normal,
+    parse_barcodes,
+    tissue_kinds,
+    unite,
+)
 from raypipe.data.transforms import MIN_DEPTH_FEATURES
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
+from raypipe.io.delimited import label_key
 from raypipe.io.matrix import Matrix, require_unique
 from raypipe.notes import Note, listing, note
 
 MAX_SAMPLES = 100_000
+_FEW = 5
+# Headers of clinical columns, as `label_key` spells them: those that give a sample's kind of
+# tissue, those that may, and those that describe another sample or the rest of the organ.
+_TISSUE_TYPE = (
+    r".*((sample|tissue|specimen)(type|class|status|category)|tumou?r(or|vs)?normal|normal(or|vs)?tumou?r"
+    r"|shortlettercode|(proben|gewebe)(typ|art)|typed(e|u)?(échantillon|echantillon|tissu|prélèvement)"
+    r"|tipod[ei](muestra|tejido|amostra|campione)|样本类型).*|definition|tn"
+)
+_MAY_BE_TISSUE = (
+    r".*(tissue|tissu|tejido|gewebe|specimen|source|condition|histolog|patholog|diagnos|disease"
+    r"|phenotype|characteristics).*|(sample)?(type|typ|tipo|group|gruppe|class|status|category)"
+)
+_OTHER_TISSUE = r"matched|paired|germline|margin|adjacent|background|reference|control"
 
 
 def match_samples(
@@ -30,56 +56,117 @@ def match_samples(
 ) -> tuple[dict[str, pd.Series], pd.DataFrame]:
     """Return each assay's column for each sample, and the samples' clinical table.
 
-    `narrow` may leave out more of the samples that the study keeps. With `every_assay`, an assay
-    that has no sample left is refused.
+    `narrow` may leave out more of the samples that the study keeps. `every_assay` is for discovery:
+    an assay that has no sample left is refused, and a patient counts once even if
+    `samples.patient` is not set.
     """
+    for name, matrix in matrices.items():
+        if len(matrix.columns) > MAX_SAMPLES:
+            raise InputError(
+                f"{matrix.name}: its {len(matrix.columns):,} samples are past the limit of "
+                f"{MAX_SAMPLES:,}. If they are features, set `assays.{name}.orientation`."
+            )
+    named = loose_keys([*clinical.possible_names(), *(study.samples.include or [])])
+    tumours = {name: _tumours(name, study, matrices, named, audit) for name in matrices}
+    typed = pd.concat(tumours.values())
+    tumours = _one_tumour_each(tumours, study, audit)
+    index = unite(pd.Index(table["sample"]) for table in tumours.values())
     columns = {
-        name: tumour_columns(name, study.assays[name].kind, matrix, audit)
-        for name, matrix in matrices.items()
+        name: pd.Series(table.index, index.names[index.locate(table["sample"])])
+        for name, table in tumours.items()
     }
-    index = unite(at.index for at in columns.values())
-    columns = {n: at.set_axis(index.names[index.locate(at.index)]) for n, at in columns.items()}
     present = presence(index, columns)
     require_overlap(present)
+
+    at = np.concatenate([index.locate(table["sample"]) for _, table in typed.groupby("assay")])
+    typed = typed.sort_values("assay", kind="stable").assign(sample=index.names[at])[at >= 0]
+    index = SampleIndex(index.names, dict(typed[["typed", "sample"]].to_numpy().tolist()))
     table = clinical.match(index, [matrix.columns for matrix in matrices.values()])
-    keep = narrow(index, choose_samples(present, study.samples, clinical, table, audit))
+    choice = _Choice(study, index, present, clinical, table, audit)
+    settled = index.names.isin(typed["sample"][typed["tissue"].notna()])
+    keep = narrow(index, choice.choose(settled, once=every_assay))
     for name in present.columns[~present[keep].any()] if every_assay else ():
         raise InputError(f"`samples` leaves no sample with {name}. Remove that assay.")
     report_presence(present[keep], audit)
-    columns = {name: at[at.index.isin(index.names[keep])] for name, at in columns.items()}
+    kept = set(index.names[keep])
+    spellings = choice.patient_spellings() | clinical.spellings(index) | dict(index.spellings)
     audit.spellings = {
-        typed: sample
-        for name, at in columns.items()
-        for typed, sample in sorted(zip(matrices[name].columns[at], at.index, strict=True))
-        if typed != sample
+        name: sample
+        for name, sample in sorted(spellings.items())
+        if sample in kept and name not in index.names
     }
-    return columns, table[keep]
+    return {name: at[at.index.isin(kept)] for name, at in columns.items()}, table[keep]
 
 
-def tumour_columns(name: str, kind: str, matrix: Matrix, audit: Audit) -> pd.Series:
-    """Return the column of `matrix` for each sample, in the file's order."""
-    if len(matrix.columns) > MAX_SAMPLES:
-        raise InputError(
-            f"{matrix.name}: its {len(matrix.columns):,} samples are past the limit of "
-            f"{MAX_SAMPLES:,}. If they are features, set `assays.{name}.orientation`."
-        )
-    table = parse_barcodes(matrix.columns)
-    require_unique(matrix.columns[~table["barcode"]], "sample", matrix.name)
-    low, high = (f.reduce(matrix.values, axis=0) for f in (np.fmin, np.fmax))
-    failed = KINDS[kind].abundance and len(matrix.rows) >= MIN_DEPTH_FEATURES
+def _tumours(
+    name: str, study: Inputs, matrices: Mapping[str, Matrix], known: pd.Index, audit: Audit
+) -> pd.DataFrame:
+    """Return the columns that hold a tumour with values, by position, as `parse_barcodes` does."""
+    spec, matrix = study.assays[name], matrices[name]
+    others = [sample for other in matrices if other != name for sample in matrices[other].columns]
+    names = sample_columns(name, spec, matrix, known, loose_keys(others), audit)
+    table = parse_barcodes(names).set_axis(names.index)
+    table = table.assign(typed=matrix.columns[names.index], assay=name)
+    if matrix.origins is not None:
+        origins = matrix.origins.reindex(table["typed"]).set_axis(table.index)
+        plain = ~table["barcode"] & origins["patient"].notna()
+        kinds = tissue_kinds(origins["tissue"])
+        rank = (kinds == "later") * float(LATER) + PRIMARY
+        table.loc[plain, "sample"] = origins["patient"]
+        table.loc[plain, "normal"] = kinds.str.startswith("normal")
+        table.loc[plain, "rank"] = table.loc[plain, "tissue"] = rank
+        table["barcode"] |= plain
+    require_unique(pd.Index(table["sample"][~table["barcode"]]), "sample", matrix.name)
+    low, high = (f.reduce(matrix.values, axis=0)[table.index] for f in (np.fmin, np.fmax))
+    failed = KINDS[spec.kind].abundance and len(matrix.rows) >= MIN_DEPTH_FEATURES
     empty = np.isnan(low) | (failed & (low == high))
     audit.drop(table["typed"][empty], note("dropped_empty"), assay=name)
     audit.drop(table["typed"][table["normal"] & ~empty], note("dropped_normal"), assay=name)
     table = table[~empty & ~table["normal"]]
-    if table.empty:
+    skipped = table["barcode"] & table["typed"].isin(study.samples.skip)
+    audit.drop(table["typed"][skipped], note("dropped_skipped"), assay=name)
+    if (table := table[~skipped]).empty:
         raise InputError(f"{matrix.name}: no sample is a tumour with values. Remove this assay.")
     # Between two columns with the very same barcode, their content decides, not their order.
     twins = table.index[table["typed"].duplicated(keep=False)]
     total = np.nansum(np.sort(matrix.values[:, twins], axis=0), axis=0, dtype=np.float64)
-    ordered = table.assign(total=pd.Series(-total, twins)).sort_values(["rank", "typed", "total"])
-    repeats = ordered["sample"].duplicated().reindex(table.index)
-    audit.drop(table["typed"][repeats], note("dropped_aliquot"), assay=name)
-    return pd.Series(table.index[~repeats], pd.Index(table["sample"][~repeats]))
+    return table.assign(total=pd.Series(-total, twins))
+
+
+def _one_tumour_each(
+    tumours: Mapping[str, pd.DataFrame], study: Inputs, audit: Audit
+) -> dict[str, pd.DataFrame]:
+    """Keep the tumour of each patient that most assays have, and one column of it in each."""
+    coded = pd.concat(tumours.values()).dropna(subset="tissue")
+    # Blood and marrow at diagnosis hold the same tumour.
+    coded["tumour"] = coded["rank"].where(coded["rank"] > LATER, PRIMARY)
+    counts = coded.groupby(["sample", "tumour"], as_index=False).agg(n=("assay", "nunique"))
+    best = counts.sort_values(["n", "tumour"], ascending=[False, True]).drop_duplicates("sample")
+    chosen = best.set_index("sample")["tumour"]
+    assays = coded.groupby("sample")["assay"].nunique()
+    mixed = assays.index[assays > best.set_index("sample")["n"].reindex(assays.index)]
+    strict = study.samples.tumours == "one"
+    if strict and len(mixed) > max(_FEW, (assays > 1).sum() / 2):
+        example = coded[coded["sample"] == mixed[0]].drop_duplicates("tumour")
+        raise InputError(
+            f"For {len(mixed):,} patients the assays are of different tumours, such as a primary "
+            f"and a metastasis: {listing(example['typed'] + ' in ' + example['assay'])}. Give "
+            "assays of the same tumours, or set `samples.tumours: any` to join them by patient."
+        )
+    if len(mixed):
+        code = "tumours_differ" if strict else "tumours_joined"
+        audit.warnings.append(note(code, n=len(mixed), samples=mixed))
+    kept = {}
+    for name, table in tumours.items():
+        own = table["rank"].where(table["rank"] > LATER, PRIMARY)
+        other = table["tissue"].notna() & (own != table["sample"].map(chosen))
+        ordered = table.assign(other=other).sort_values(["other", "rank", "typed", "total"])
+        repeats = ordered["sample"].duplicated().reindex(table.index)
+        audit.drop(table["typed"][repeats], note("dropped_aliquot"), assay=name)
+        unwanted = other & ~repeats & strict
+        audit.drop(table["typed"][unwanted], note("dropped_other_tumour"), assay=name)
+        kept[name] = table[~repeats & ~unwanted]
+    return kept
 
 
 def require_overlap(present: pd.DataFrame) -> None:
@@ -97,55 +184,176 @@ def require_overlap(present: pd.DataFrame) -> None:
         )
 
 
-def choose_samples(
-    present: pd.DataFrame,
-    choice: SampleChoice,
-    clinical: Clinical,
-    table: pd.DataFrame,
-    audit: Audit,
-) -> np.ndarray:
-    """Return which samples the study keeps. `present` tells who is in which assay."""
-    index = SampleIndex(present.index)
-    keep = pd.Series(True, present.index)
+class _Choice:
+    """The samples that a study keeps. `present` tells who is in which assay."""
 
-    def leave_out(unwanted: pd.Series | np.ndarray, reason: Note) -> None:
-        audit.drop(keep.index[keep & unwanted], reason)
-        keep[unwanted] = False
-        if not keep.any():
+    def __init__(
+        self,
+        study: Inputs,
+        index: SampleIndex,
+        present: pd.DataFrame,
+        clinical: Clinical,
+        table: pd.DataFrame,
+        audit: Audit,
+    ) -> None:
+        self.study, self.index, self.present = study, index, present
+        self.clinical, self.table, self.audit = clinical, table, audit
+        self.patients = clinical.patients(table, study.samples)
+        self.keep = pd.Series(True, index.names)
+
+    def choose(self, settled: np.ndarray, *, once: bool) -> np.ndarray:
+        """Return which samples stay. A barcode has told the tissue of those that are `settled`."""
+        choice = self.study.samples
+        if choice.include is not None:
+            included = self._named(choice.include, "samples.include")
+            self._leave_out(~included, note("dropped_not_included"))
+        if choice.exclude:
+            self._leave_out(
+                self._named(choice.exclude, "samples.exclude"), note("dropped_excluded")
+            )
+            self._withdraw_patients()
+        done = {row["sample"] for row in self.audit.dropped}
+        if skipped := [name for name in choice.skip if name not in done]:
+            self._leave_out(self._named(skipped, "samples.skip"), note("dropped_skipped"))
+        for header, wanted in sorted(choice.where.items()):
+            self._where(header, wanted)
+        tissues = self._tissues()
+        if choice.normal == "drop":
+            self._leave_out_normals(tissues, settled)
+        if self.patients is not None and (once or choice.patient):
+            self._one_for_each(self.patients[self.keep].dropna(), (tissues == "later").any(axis=1))
+        return self.keep.to_numpy()
+
+    def patient_spellings(self) -> dict[str, str]:
+        """Return the first sample that is kept of each patient."""
+        if self.patients is None:
+            return {}
+        first = self.patients[self.keep].dropna().drop_duplicates()
+        return dict(zip(first, first.index, strict=True))
+
+    def _leave_out(self, unwanted: pd.Series | np.ndarray, reason: Note) -> None:
+        self.audit.drop(self.keep.index[self.keep & unwanted], reason)
+        self.keep[unwanted] = False
+        if not self.keep.any():
             raise InputError(
                 f"No sample is left, as all are {reason}. Widen the choice of samples."
             )
 
-    def listed(names: list[str], setting: str) -> np.ndarray:
-        positions = index.locate(names)
-        if (positions < 0).any():
-            unknown = np.array(names)[positions < 0]
-            audit.warnings.append(note("unknown_samples", setting=setting, samples=unknown))
-        return np.isin(np.arange(len(keep)), positions)
+    def _named(self, names: list[str], setting: str) -> np.ndarray:
+        """Tell which samples are named, themselves or by their patient."""
+        positions = self.index.locate(names)
+        found, unknown = np.isin(np.arange(len(self.keep)), positions), positions < 0
+        if self.patients is not None and setting != "samples.skip":
+            header, typed = str(self.patients.name), pd.Series(names)
+            both = typed[~unknown & among(typed, self.patients.dropna())]
+            for name, at in zip(both, positions[both.index], strict=True):
+                own = among(self.patients, [name])
+                if own.any() and not own.iloc[at] and setting == "samples.exclude":
+                    raise InputError(
+                        f"{self.clinical.name}: {name!r} in `{setting}` is both a sample and, in "
+                        f"{header!r}, the patient of other samples. List the samples that you "
+                        "mean in `samples.skip`."
+                    )
+            patients, _ = self.clinical.patients_named(typed[unknown].tolist(), header)
+            found |= self.patients.isin(patients).to_numpy()
+            unknown &= ~among(typed, patients).to_numpy()
+        if unknown.any():
+            absent = np.array(names)[unknown]
+            self.audit.warnings.append(note("unknown_samples", setting=setting, samples=absent))
+        return found
 
-    if choice.include is not None:
-        leave_out(~listed(choice.include, "samples.include"), note("dropped_not_included"))
-    if choice.exclude:
-        leave_out(listed(choice.exclude, "samples.exclude"), note("dropped_excluded"))
-    for header, wanted in sorted(choice.where.items()):
-        values = clinical.column(table, header, "samples.where")
-        if not matches(values, wanted).any():
+    def _withdraw_patients(self) -> None:
+        """Leave out the other samples of each patient who has an excluded one."""
+        if self.patients is None:
+            return
+        names, header = self.study.samples.exclude, str(self.patients.name)
+        positions = self.index.locate(names)
+        _, patients = self.clinical.patients_named(names, header)
+        patients |= set(self.patients.iloc[positions[positions >= 0]].dropna())
+        if (others := self.patients.isin(patients) & self.keep).any():
+            self.audit.warnings.append(
+                note("patients_withdrawn", n=others.sum(), samples=others.index[others])
+            )
+            self._leave_out(others, note("dropped_withdrawn"))
+
+    def _where(self, header: str, wanted: list[str]) -> None:
+        values = self.clinical.column(self.table, header, "samples.where")
+        if not (found := matches(values, wanted)).any():
             raise InputError(
                 f"No sample is left, as none has {header} {listing(wanted)}; the column holds "
                 f"{listing(sorted(values.dropna().unique()))}. Correct `samples.where`."
             )
+        typed, distinct = set(values), values.drop_duplicates()
         for value in wanted:
-            if not matches(values, [value]).any():
-                audit.warnings.append(note("where_value_absent", variable=header, values=value))
-        leave_out(~matches(values, wanted), note("dropped_where", variable=header))
-    if choice.patient:
-        patients = clinical.column(table, choice.patient, "samples.patient")[keep].dropna()
-        fullest = (
-            present.loc[patients.index].sum(axis=1).sort_values(ascending=False, kind="stable")
-        )
-        repeats = patients[fullest.index].duplicated()
-        leave_out(keep.index.isin(repeats.index[repeats]), note("dropped_repeat"))
-    return keep.to_numpy()
+            if value not in typed and not matches(distinct, [value]).any():
+                self.audit.warnings.append(
+                    note("where_value_absent", variable=header, values=value)
+                )
+        self._leave_out(~found, note("dropped_where", variable=header))
+
+    def _tissues(self) -> pd.DataFrame:
+        """Return the `tissue_kinds` of every column that tells normal tissue from tumours."""
+        found = {}
+        for header, column in self.table.items():
+            key = label_key(str(header))
+            certain = re.fullmatch(_TISSUE_TYPE, key)
+            if re.fullmatch(r"is(tumou?r|cancer|normal)", key):
+                yes, no = ("normal", "tumour") if "normal" in key else ("tumour", "normal")
+                words = {"1": yes, "true": yes, "yes": yes, "0": no, "false": no, "no": no}
+                kinds = column.astype(str).str.lower().map(words)
+                if kinds.count() == column.count():
+                    found[header] = kinds.fillna("")
+            elif re.search(_OTHER_TISSUE, key):
+                continue
+            elif certain or re.fullmatch(_MAY_BE_TISSUE, key):
+                kinds = tissue_kinds(column)
+                if re.search(r"sampletype(id|code)", key):  # The codes of TCGA's barcodes
+                    kinds = kinds.mask(
+                        pd.to_numeric(column, errors="coerce").between(10, 14), "normal"
+                    )
+                # Without tumours beside it, "normal" may be a subtype or the result of a test.
+                tumours = certain or kinds.isin(["tumour", "later"]).any()
+                found[header] = kinds.replace({"normal": "normal" if tumours else ""})
+        return pd.DataFrame(found, self.table.index).replace({"normal tissue": "normal"})
+
+    def _leave_out_normals(self, tissues: pd.DataFrame, settled: np.ndarray) -> None:
+        """Leave out normal tissue, unless the study asks about it or has nothing else."""
+        asked = [*self.study.labels, *self.study.samples.where]
+        columns = [self.clinical.column(self.table, header, "labels") for header in asked]
+        columns += [self.table[CLS_COLUMN]] if self.clinical.has_classes else []
+        for column in columns:
+            kinds = tissue_kinds(column[self.keep])
+            if kinds.str.startswith("normal").any() and kinds.isin(["tumour", "later"]).any():
+                self.audit.note("Samples", note("normals_kept", variable=column.name))
+                return
+        marks = {
+            note("dropped_normal_by", variable=h): kinds == "normal" for h, kinds in tissues.items()
+        }
+        by_name = named_normal(self.index.names) & ~tissues.isin(["tumour", "later"]).any(axis=1)
+        for reason, normal in (marks | {note("dropped_normal_name"): by_name}).items():
+            if (self.keep & ~(normal & ~settled)).any():
+                self._leave_out(normal & ~settled, reason)
+
+    def _one_for_each(self, patients: pd.Series, later: pd.Series) -> None:
+        """Keep each patient's sample with the most assays, and of those a primary tumour."""
+        if patients.is_unique:
+            return
+        sex = recorded_sex(self.table)
+        if sex is not None and self.study.samples.patient is None:
+            repeated = patients[patients.duplicated(keep=False)]
+            both = sex[repeated.index].groupby(repeated).nunique() > 1
+            if both.sum() > 1 and both.mean() > 0.25:
+                raise InputError(
+                    f"{self.clinical.name}: {both.sum()} values of {patients.name!r}, such as "
+                    f"{both.idxmax()!r}, belong to samples of both sexes. Set `samples.patient` to "
+                    "the column that names patients, or to none."
+                )
+        order = pd.DataFrame({"absent": (~self.present).sum(axis=1), "later": later})
+        order = order.loc[patients.index].sort_values(["absent", "later"], kind="stable")
+        repeats = order.index[patients[order.index].duplicated()]
+        if self.study.samples.patient is None:
+            self.audit.note("Samples", note("patient_column_found", variable=patients.name))
+        self._leave_out(self.keep.index.isin(repeats), note("dropped_repeat"))
 
 
 def presence(index: SampleIndex, columns: Mapping[str, pd.Series]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Self, TypedDict
 import pandas as pd
 
 from raypipe.io import files
-from raypipe.notes import Keep, Note, as_json, note
+from raypipe.notes import WITHHELD, Keep, Note, as_json, note
 from raypipe.storage.records import Findings, Parts, Record, Stored
 
 SECTIONS = ("Samples", "Assays", "Dropped", "Pathways", "Clinical data", "Checks")
@@ -96,8 +96,16 @@ class Audit(Record):
 
     def withheld(self, keep: Keep) -> Self:
         """Return the audit without its private text, but for what `keep` allows."""
+        present = self.sample_assays
+        if len(present) and not all(kept := [keep("samples", name) for name in present["sample"]]):
+            present = present.assign(sample=present["sample"].where(kept))
         return replace(
             self,
+            sample_assays=present,
+            inputs=[
+                file if file.licence or keep("file", file.name) else replace(file, name=WITHHELD)
+                for file in self.inputs
+            ],
             warnings=[warning.withheld(keep) for warning in self.warnings],
             notes={title: [n.withheld(keep) for n in notes] for title, notes in self.notes.items()},
             dropped=[
@@ -115,7 +123,12 @@ class Audit(Record):
 
     def to_parts(self) -> Parts:
         """Return the audit as tables and JSON values."""
-        tables = {"sample_assays": self.sample_assays, "dropped": self.dropped_table}
+        names = sorted((sample, typed) for typed, sample in self.spellings.items())
+        tables = {
+            "sample_assays": self.sample_assays,
+            "sample_names": pd.DataFrame(names, columns=["sample", "name"], dtype="string"),
+            "dropped": self.dropped_table,
+        }
         return Findings(tables, warnings=self.warnings).to_parts() | {
             "inputs": [asdict(file) for file in self.inputs],
             "notes": as_json(self.notes),

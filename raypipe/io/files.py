@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any, TypeAlias
 
 import fsspec
@@ -49,10 +49,28 @@ def extension(source: Source) -> str:
     return path.with_suffix("").suffix if infer_compression(path.name) else path.suffix
 
 
+def _is_on_windows(path: str) -> bool:
+    return bool(re.match(r"[A-Za-z]:[\\/]|\\\\", path))
+
+
+def parent(uri: str) -> str:
+    """Return the folder that holds a file."""
+    if "://" in uri:
+        return uri.rpartition("/")[0]
+    return str((PureWindowsPath if _is_on_windows(uri) else Path)(uri).parent)
+
+
 def join(folder: str, path: str) -> str:
-    """Return `path` as seen from `folder`, which is a local folder or a URI."""
-    if "://" in path:
+    """Return `path` as seen from `folder`, which is a local folder or a URI.
+
+    Backslashes separate folders on every system, unless a file has one in its name.
+    """
+    if "://" in path or _is_on_windows(path):
         return path
+    if _is_on_windows(folder):
+        return str(PureWindowsPath(folder, Path(path).expanduser()))
+    if "\\" in path and not Path(folder, path).exists():
+        path = path.replace("\\", "/")
     if "://" not in folder or Path(path).is_absolute():
         return str(Path(folder, Path(path).expanduser()))
     # Object stores do not resolve dots in a key.
@@ -125,6 +143,36 @@ def is_file(uri: str) -> bool:
         return bool(system.isfile(path))
 
 
+def is_folder(source: Source) -> bool:
+    """Tell whether `source` is a folder. A web address never is."""
+    if isinstance(source, pd.DataFrame) or source.lower().startswith(("http:", "https:")):
+        return False
+    with reading(source):
+        system, path = fsspec.url_to_fs(source, use_listings_cache=False)
+        return bool(system.isdir(path))
+
+
+def listed(folder: str, *, depth: int = 3) -> list[str]:
+    """Return the files under a folder, but for hidden ones, study files and raypipe's outputs."""
+    with reading(folder):
+        system, root = fsspec.url_to_fs(folder, use_listings_cache=False)
+        found = system.find(root, maxdepth=depth, withdirs=True, detail=True)
+    kinds = {path[len(root) :].strip("/"): about["type"] for path, about in found.items()}
+    outputs = tuple(
+        path.removesuffix("raypipe-store") + part
+        for path in kinds
+        if path.endswith("raypipe-store")
+        for part in ("raypipe-store/", "results/", "reports/")
+    )
+    return sorted(
+        path
+        for path, kind in kinds.items()
+        if kind != "directory"
+        and not path.startswith(outputs)
+        and not re.search(r"(^|/)\.|\.ya?ml$", path)
+    )
+
+
 @contextmanager
 def open_bytes(uri: str) -> Iterator[IO[bytes]]:
     """Open a file as it is stored."""
@@ -152,14 +200,18 @@ class _Unpacked(io.RawIOBase):
         return count
 
 
+def unpacked(stream: IO[bytes], compression: str | None, name: str) -> IO[bytes]:
+    """Return the content of a stream, within the limit on expansion."""
+    return io.BufferedReader(_Unpacked(stream, compression, name)) if compression else stream
+
+
 @contextmanager
 def open_text(uri: str) -> Iterator[IO[str]]:
     """Open a plain or compressed file as UTF-8 text, with any line ends."""
     name = redact(uri)
     compression = infer_compression(name.lower())
     with open_bytes(uri) as stream:
-        content = io.BufferedReader(_Unpacked(stream, compression, name)) if compression else stream
-        yield io.TextIOWrapper(content, encoding="utf-8-sig")
+        yield io.TextIOWrapper(unpacked(stream, compression, name), encoding="utf-8-sig")
 
 
 def read_text(uri: str, *, limit: int = 256 * 2**20) -> str:
@@ -175,11 +227,14 @@ def read_text(uri: str, *, limit: int = 256 * 2**20) -> str:
 
 
 def sha256(source: Source) -> str:
-    """Return the hash of a file's bytes, or of a data frame's labels and values."""
+    """Return the hash of a file, of a folder's files, or of a data frame's labels and values."""
     digest = hashlib.sha256()
     if isinstance(source, pd.DataFrame):
         digest.update(repr(source.columns.tolist()).encode())
         digest.update(pd.util.hash_pandas_object(source, categorize=False).to_numpy().tobytes())
+    elif is_folder(source):
+        for path in listed(source):
+            digest.update(f"{path}\0{sha256(join(source, path))}".encode())
     else:
         with open_bytes(source) as stream:
             while block := stream.read(2**22):

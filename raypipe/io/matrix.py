@@ -18,26 +18,39 @@ from raypipe.errors import InputError
 from raypipe.io import files
 from raypipe.io.delimited import Block, Table, is_text_row, label_key
 from raypipe.io.files import Source
-from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number
+from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number, matching
 from raypipe.io.tables import Sheet, as_text, load_frame, open_table
 from raypipe.notes import Note, note
 
 # Headers of columns that name or describe a row, best name first, as `label_key` spells them.
 FEATURE_HEADERS = (
     "probe", "probeid", "probesetid", "idref", "ilmnid", "cpg", "compositeelementref", "mirna",
-    "mirnaid", "hugosymbol", "genesymbol", "symbol", "genename", "gene", "genes", "ensemblid",
-    "ensemblgeneid", "ensembl", "geneid", "entrezgeneid", "entrezid", "entrez", "locusid",
-    "feature", "featureid", "protein", "metabolite",
+    "mirnaid", "hugosymbol", "genesymbol", "symbol", "genename", "genenames", "geneshortname",
+    "gene", "genes", "pggenes", "ensemblid", "ensemblgeneid", "ensembl", "geneid", "entrezgeneid",
+    "entrezid", "entrez", "locusid", "feature", "featureid", "protein", "majorityproteinids",
+    "proteinids", "proteinid", "proteingroup", "pgproteingroups", "uniprot", "uniprotid",
+    "metabolite", "uniquename",
 )  # fmt: skip
 SAMPLE_HEADERS = (
     "sample", "sampleid", "samples", "samplename", "patient", "patientid", "subject", "subjectid",
     "caseid", "barcode", "tumorsamplebarcode",
 )  # fmt: skip
 _NEUTRAL_HEADERS = ("entitystableid", "id", "name", "", "unnamed0")
-_DESCRIPTIONS = (
-    "description", "cytoband", "chr", "chrom", "chromosome", "start", "end", "strand", "length",
-    "genetype", "biotype", "genomiccoordinate", "transcriptid", "transcriptids",
-)  # fmt: skip
+# Columns whose "+" marks a row as a decoy or a contaminant, as MaxQuant writes them.
+_FLAGS = ("reverse", "potentialcontaminant", "contaminant", "onlyidentifiedbysite")
+# Headers of columns that describe a feature, as `label_key` spells them.
+ANNOTATION = "|".join([
+    *_FLAGS, "description|descriptor|cytoband|chr|chrom|chromosome|strand|genetype|biotype|mapinfo",
+    "(gene|chrom|tx)?(start|end|stop)(pos|position|bp)?|(gene|protein|effective|sequence)?lengths?",
+    "genomiccoordinate|transcriptids?|gccontent|(residual|global)?[pq]values?(after.*)?",
+    "broadorfocal|amplitudethreshold|(widepeak|peak|region)limits",
+    "peptidecounts.*|peptideisrazor|peptidesequences|(first)?protein(names?|descriptions?)",
+    "fastaheaders|numberof[a-z]+|(razor)?(unique)?(peptides|sequencecoverage)|psms|aas|calcpi",
+    "molweightkda|mwkda|molecularweight|sumpepscore|bestmsms|msmscount|.*sitepositions?",
+    ".*(peptide|evidence|msms|site|taxonomy)ids|identificationtype.*|foundin(sample|file).*",
+    "(protein|toppeptide)probability|proteinexistence|indistinguishableproteins|entryname|organism",
+    "combined(unique|total)?(peptides|spectralcount)|n(proteotypic)?sequences|.*(matchtype|abscall)",
+])  # fmt: skip
 _NAMING = FEATURE_HEADERS + SAMPLE_HEADERS + _NEUTRAL_HEADERS
 _SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "ensembl", "geneid")
 _TOTALS = r"(?i)(grand )?totals?:?|sum:?"
@@ -60,6 +73,10 @@ class Matrix:
         Another identifier of each row, such as its Entrez ID, where the table has one.
     features_in_rows
         The orientation, where the format fixes it.
+    origins
+        The ``patient`` and ``tissue`` of each sample by its name, where a sample sheet gives them.
+    measure_chosen
+        Whether the reader has made a column for each sample, and no other.
     """
 
     name: str
@@ -69,8 +86,19 @@ class Matrix:
     corner: str = ""
     second_names: pd.Index | None = None
     features_in_rows: bool | None = None
+    origins: pd.DataFrame | None = None
+    measure_chosen: bool = False
     notes: list[Note] = field(default_factory=list)
     warnings: list[Note] = field(default_factory=list)
+
+    def without_rows(self, unwanted: np.ndarray) -> Self:
+        """Return the matrix without some rows. Its values are copied only if there are any."""
+        if not unwanted.any():
+            return self
+        second = None if self.second_names is None else self.second_names[~unwanted]
+        return replace(
+            self, rows=self.rows[~unwanted], values=self.values[~unwanted], second_names=second
+        )
 
     def transposed(self) -> Self:
         """Swap rows and columns, without a copy."""
@@ -111,11 +139,13 @@ def read_matrix(source: Source, *, dtype: type = np.float32) -> Matrix:
 
 @dataclass(frozen=True)
 class _Roles:
-    """Positions of the columns that hold names and values."""
+    """Positions of the columns that hold names and values, and of those that flag a row."""
 
     names: list[int]
     values: list[int]
-    warnings: list[Note]
+    flags: list[int] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    warnings: list[Note] = field(default_factory=list)
 
 
 def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name: str) -> _Roles:
@@ -124,7 +154,7 @@ def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name:
     unnamed = np.array(columns) == ""
     first, last = np.flatnonzero(~(unnamed & blank))[[0, -1]].tolist()
     outer = np.isin(np.arange(len(keys)), [first, last])
-    describes = keys.isin(_DESCRIPTIONS)
+    describes = matching(pa.array(keys, pa.string()), f"^({ANNOTATION})$")
     # Numbers under `length` or `entrez` are no measurements if the rows are known to be features.
     of_features = (keys.isin(FEATURE_HEADERS) & (text | outer) | describes & text).any()
     of_features &= not (keys.isin(SAMPLE_HEADERS) & (text | outer)).any()
@@ -153,8 +183,15 @@ def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name:
             f"{name}: this is not a matrix of numbers, as {found}. Give a table with names in its "
             "first row and column and numbers elsewhere, separated by tabs, commas or semicolons."
         )
-    warnings = [note("text_column", file=name, values=column) for column in ignored]
-    return _Roles(names, values, warnings)
+    flags = np.flatnonzero(known & keys.isin(_FLAGS)).tolist()
+    numbers = [columns[i] for i in np.flatnonzero(known & describes & ~text & ~blank)]
+    return _Roles(
+        names,
+        values,
+        flags,
+        notes=[note("columns_not_samples", n=len(numbers), values=numbers)] if numbers else [],
+        warnings=[note("text_columns", file=name, values=ignored)] if ignored else [],
+    )
 
 
 def _kinds_of(block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -188,7 +225,7 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
     blocks = _data_blocks(table, skip=gct[3] if gct else 0)
     first = next(blocks)
     if gct:
-        roles = _Roles([0], list(range(1 + gct[2], 1 + gct[2] + gct[1])), [])
+        roles = _Roles([0], list(range(1 + gct[2], 1 + gct[2] + gct[1])))
     else:
         roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
     numeric = np.isin(np.arange(first.width), roles.values)
@@ -198,7 +235,7 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
     for block in chain([first], blocks):
         n_rows += len(block)
         files.require_size(table.name, n_rows, len(roles.values), max_rows=files.MAX_FEATURES)
-        names.append([block.column(i) for i in roles.names])
+        names.append([block.column(i) for i in roles.names + roles.flags])
         cells = block.cells.filter(np.tile(numeric, len(block)))
         values = _read_cells(reader, cells, names[-1][0], headers, table.name)
         with np.errstate(over="ignore"):
@@ -259,7 +296,7 @@ def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> M
     if typed.all() and like_the_rest and label_key(headers[0]) not in _NAMING:
         return from_frame(frame.reset_index(names="", allow_duplicates=True), name, dtype=dtype)
     roles = _assign_roles(headers, text, blank, name)
-    labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names]
+    labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names + roles.flags]
     positions, columns = np.array(roles.values), frame.columns[roles.values]
     values: np.ndarray = np.empty((len(frame), len(columns)), dtype)
     numeric = typed[positions]
@@ -276,7 +313,7 @@ def _assemble(
     name: str, headers: list[str], roles: _Roles, labels: list[pd.Index], values: np.ndarray
 ) -> Matrix:
     columns = pd.Index(headers)[roles.values]
-    second = labels[1] if len(labels) > 1 else None
+    second = labels[1] if len(roles.names) > 1 else None
     corner = headers[roles.names[0]]
     top = labels[0][:_PROBE_ROWS]
     # A column of numbers whose header looks like the others' holds values, not names.
@@ -288,7 +325,21 @@ def _assemble(
         and label_key(corner) not in _NAMING
     ):
         raise InputError(f"{name}: the rows have no names. Put the names in the first column.")
-    return tidy(Matrix(name, labels[0], columns, values, corner, second, warnings=roles.warnings))
+    rows, notes = labels[0], list(roles.notes)
+    if label_key(corner) in ("genenames", "genes", "pggenes"):  # A protein group's leading gene
+        rows = rows.str.replace(";.*", "", regex=True)
+    matrix = Matrix(
+        name, rows, columns, values, corner, second, notes=notes, warnings=roles.warnings
+    )
+    unwanted = np.zeros(len(rows), bool)
+    for flags in labels[len(roles.names) :]:
+        unwanted |= flags.str.lower().isin(["+", "true"])
+    if unwanted.any():
+        notes.append(note("decoys_left_out", n=unwanted.sum()))
+    if label_key(corner) == "uniquename" and (again := rows.str.endswith("- CN values")).any():
+        notes.append(note("gistic_values_left_out", n=again.sum()))
+        unwanted |= again
+    return tidy(matrix.without_rows(unwanted))
 
 
 def tidy(matrix: Matrix) -> Matrix:
@@ -303,14 +354,9 @@ def tidy(matrix: Matrix) -> Matrix:
                 matrix.notes.append(note("totals_left_out", values=labels[last]))
         kept.append(keep)
     rows, columns = kept
-    if not (rows.all() and columns.all()):
-        matrix = replace(
-            matrix,
-            rows=matrix.rows[rows],
-            columns=matrix.columns[columns],
-            values=matrix.values[np.ix_(rows, columns)],
-            second_names=None if matrix.second_names is None else matrix.second_names[rows],
-        )
+    matrix = matrix.without_rows(~rows)
+    if not columns.all():
+        matrix = replace(matrix, columns=matrix.columns[columns], values=matrix.values[:, columns])
     extremes = [f.reduce(matrix.values, axis=None, initial=np.nan) for f in (np.fmin, np.fmax)]
     if np.isnan(extremes).any():
         raise InputError(f"{matrix.name}: the table holds no numbers. Export it again.")

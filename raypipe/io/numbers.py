@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 MISSING = (
     r"(?i)^(|na|n/a|n\.a\.|-?nan|<na>|null|none|\.|'?--?|\?|unknown|not reported|not available"
-    r"|\[[a-z ]+\]|#n/a|#[a-z/0]+[!?])$"
+    r"|\[[a-z ]+\]|#n/[ad]|#n[vb]|#н/д|#[¡¿]?[\pL/0]+[!?]|n\. def\.|filtered)$"
 )
 _SPACES = r"[\s\x{a0}\x{202f}]"
 
@@ -29,7 +29,8 @@ class NotANumber(ValueError):
         self.position, self.problem = position, problem
 
 
-def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+def matching(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Tell which cells contain a match of the regular expression."""
     return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
 
@@ -50,26 +51,30 @@ def _cast(cells: pa.Array) -> np.ndarray | None:
 
 def is_missing(cells: pa.Array) -> np.ndarray:
     """Tell which cells say that the value is unknown."""
-    return _matches(_trim(cells), MISSING)
+    return matching(_trim(cells), MISSING)
 
 
 def is_number(cells: pa.Array) -> np.ndarray:
     """Tell which cells hold a number, with either decimal mark."""
     cells = _trim(cells)
-    return _matches(cells, _NUMBER["."]) | _matches(cells, _NUMBER[","])
+    return matching(cells, _NUMBER["."]) | matching(cells, _NUMBER[","])
 
 
 class NumberReader:
-    """Reads the blocks of one table or column, all with the same decimal mark."""
+    """Reads the blocks of one table or column, all with the same decimal mark.
 
-    def __init__(self) -> None:
+    `point` is the decimal mark to assume where the cells, such as 1,147, allow either.
+    """
+
+    def __init__(self, point: str | None = None) -> None:
+        self._assumed = point
         self._point: str | None = None
         self._is_first = True
 
     def read(self, cells: pa.Array) -> np.ndarray:
         """Return float64 values, NaN where missing, or raise `NotANumber`."""
         if self._is_first:
-            self._point, self._is_first = _decimal_mark(_trim(cells[:_PROBE])), False
+            self._point, self._is_first = self._decimal_mark(_trim(cells[:_PROBE])), False
         values = None
         if self._point != ",":
             values = _cast(cells)
@@ -83,10 +88,10 @@ class NumberReader:
         return self._read_untidy(_trim(cells))
 
     def _read_untidy(self, cells: pa.Array) -> np.ndarray:
-        self._point = self._point or _decimal_mark(cells)
+        self._point = self._point or self._decimal_mark(cells)
         point = self._point or "."
-        missing = _matches(cells, MISSING)
-        wrong = ~missing & ~_matches(cells, _NUMBER[point])
+        missing = matching(cells, MISSING)
+        wrong = ~missing & ~matching(cells, _NUMBER[point])
         if wrong.any():
             position = int(wrong.argmax())
             text = cells[position].as_py()[:60]
@@ -101,23 +106,33 @@ class NumberReader:
         cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
         return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
 
+    def _decimal_mark(self, cells: pa.Array) -> str | None:
+        if shown := shown_decimal_mark(cells) or self._assumed:
+            return shown
+        # Every mark is followed by three digits. Beside whole hundreds, it may group thousands.
+        points, commas = (is_ambiguous(cells, mark) for mark in ".,")
+        grouped = matching(cells, r"^-?\d{3}$").any() and not matching(cells, r"^-?\d{4,}$").any()
+        if points.any() and (grouped or commas.any()):
+            position = int(points.argmax())
+            raise NotANumber(
+                position,
+                f"{cells[position].as_py()!r} may have a decimal point or a thousands separator. "
+                "Save the file without thousands separators.",
+            )
+        if commas.any():
+            return "." if grouped else ","
+        return "." if points.any() else None
 
-def _decimal_mark(cells: pa.Array) -> str | None:
-    """Return the decimal mark that the cells show, if they show one."""
-    with_point, with_comma = _matches(cells, _NUMBER["."]), _matches(cells, _NUMBER[","])
+
+def is_ambiguous(cells: pa.Array, mark: str) -> np.ndarray:
+    """Tell which cells have a `mark` that may be decimal or may group thousands."""
+    return matching(cells, rf"^[-+−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
+
+
+def shown_decimal_mark(cells: pa.Array) -> str | None:
+    """Return the decimal mark of most cells that allow only one, if there are such cells."""
+    with_point, with_comma = matching(cells, _NUMBER["."]), matching(cells, _NUMBER[","])
     only_point, only_comma = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
-    if only_point or only_comma:
-        return "." if only_point >= only_comma else ","
-    # Every mark is followed by three digits. Beside whole hundreds, it may group thousands.
-    points, commas = with_point & _matches(cells, r"\."), with_point & _matches(cells, ",")
-    grouped = _matches(cells, r"^-?\d{3}$").any() and not _matches(cells, r"^-?\d{4,}$").any()
-    if points.any() and (grouped or commas.any()):
-        position = int(points.argmax())
-        raise NotANumber(
-            position,
-            f"{cells[position].as_py()!r} may have a decimal point or a thousands separator. "
-            "Save the file without thousands separators.",
-        )
-    if commas.any():
-        return "." if grouped else ","
-    return "." if points.any() else None
+    if not (only_point or only_comma):
+        return None
+    return "." if only_point >= only_comma else ","

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from raypipe.errors import InputError
-from raypipe.io import files
+from raypipe.io import files, r_objects
 from raypipe.io.delimited import (
     HEAD_ROWS,
     Block,
@@ -129,6 +129,8 @@ def load_frame(source: Source) -> pd.DataFrame | None:
             files.require_size(files.describe(source), rows, width)
             files.require_expansion(files.describe(source), stream.seek(0, 2), rows * width)
             frame = file.read().to_pandas()
+    elif files.extension(source) in r_objects.EXTENSIONS:
+        frame = r_objects.read_values(source).frame
     else:
         return None
     if isinstance(frame.columns, pd.MultiIndex):
@@ -170,7 +172,7 @@ def open_table(source: Source, *, sheet: Sheet | None = None) -> Iterator[Table]
         yield frame_table(frame, name)
         return
     assert isinstance(source, str)
-    if files.extension(source) in (".xls", ".ods", ".rds", ".rda", ".rdata"):
+    if files.extension(source) in (".xls", ".ods"):
         raise InputError(f"{name}: this format is not read. Save the table as .xlsx, .csv or .tsv.")
     if files.extension(source) in WORKBOOKS:
         with files.open_bytes(source) as packed:
@@ -200,7 +202,7 @@ def read_columns(
     return collect(table, {table.columns.index(c): k for k, c in found.items() if c is not None})
 
 
-def collect(table: Table, names: Mapping[int, str]) -> pd.DataFrame:
+def collect(table: Table, names: Mapping[int, str], *, may_be_empty: bool = False) -> pd.DataFrame:
     """Read the columns at the given positions, under the given names."""
     pieces, n_rows = [], 0
     for block in table.blocks(True):
@@ -215,13 +217,15 @@ def collect(table: Table, names: Mapping[int, str]) -> pd.DataFrame:
         used = np.logical_or.reduce([pc.binary_length(c).to_numpy() > 0 for c in columns])
         pieces.append(pa.table(columns, names=list(map(str, names))).filter(used))
     if not any(piece.num_rows for piece in pieces):
+        if may_be_empty:
+            return pd.DataFrame(columns=list(names.values()))
         raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
     return pa.concat_tables(pieces).to_pandas().set_axis(list(names.values()), axis=1)
 
 
-def to_numbers(column: pd.Series, name: str) -> np.ndarray:
-    """Return a column of text as numbers, NaN where missing."""
+def to_numbers(column: pd.Series, name: str, *, point: str | None = None) -> np.ndarray:
+    """Return a column of text as numbers, NaN where missing. See `NumberReader` for `point`."""
     try:
-        return NumberReader().read(pa.array(column.fillna(""), pa.string()))
+        return NumberReader(point).read(pa.array(column.fillna(""), pa.string()))
     except NotANumber as error:
         raise InputError(f"{name}: in column {column.name!r}, {error.problem}") from None

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from raypipe.errors import InputError
@@ -80,3 +81,87 @@ def test_gdc_repeats_rows_and_splits_the_time_over_two_columns(read):
     )
 
     np.testing.assert_array_equal(ingested.outcomes.endpoints["OS"][:2], [[10, 1], [20, 0]])
+
+
+DAYS = np.arange(1, 21) * 150
+DEAD = np.arange(20) % 2
+
+
+@pytest.fixture
+def survival(write, matrix, ingest):
+    def endpoint(columns, time="t", separator=",", **options):
+        table = pd.DataFrame({"status": np.where(DEAD, "Dead", "Alive"), **columns})
+        table.index = matrix(samples=20).columns
+        path = write("c.csv", table.to_csv(sep=separator))
+        endpoints = {"OS": {"time": time, "event": "status", **options}}
+        read = ingest(matrix(samples=20), clinical=path, endpoints=endpoints)
+        return read.outcomes.endpoints.get("OS"), " ".join(map(str, read.audit.warnings))
+
+    return endpoint
+
+
+@pytest.mark.parametrize("filler", ["", "[Not Applicable]", "0", "-1"])
+@pytest.mark.parametrize("time", ["death_days_to", "last_contact_days_to"])
+def test_times_of_the_dead_and_of_the_living_are_joined(survival, time, filler):
+    columns = {
+        "death_days_to": np.where(DEAD, DAYS.astype(str), filler),
+        "last_contact_days_to": np.where(
+            DEAD & (DAYS > 500), filler, (DAYS - 90 * DEAD).astype(str)
+        ),
+        "days_to_diagnosis": 9_000,
+        "year_of_death": 2015,
+    }
+
+    np.testing.assert_array_equal(survival(columns, time)[0], np.c_[DAYS, DEAD])
+
+
+@pytest.mark.parametrize(
+    ("columns", "named"),
+    [
+        ({"t": np.where(DEAD, DAYS, np.nan)}, "t has no time"),
+        ({"t": np.where(DEAD, 0, DAYS)}, "t has no time"),
+        ({"t": DAYS, "status": np.where(DEAD, "1", "")}, "'status' is empty"),
+        ({"t": 20150101 + DAYS // 150}, "'t' holds dates"),
+        ({"t": 1_012_015 + DAYS * 10_000}, "'t' holds dates"),
+        ({"t": 42_000 + DAYS}, "'t' holds dates"),
+        ({"t": 16_000 + DAYS}, "'t' holds dates"),
+        ({"t": 2000 + DAYS // 150}, "'t' holds dates"),
+    ],
+)
+def test_an_endpoint_that_would_mislead_is_left_out(survival, columns, named):
+    endpoint, warnings = survival(columns)
+
+    assert endpoint is None
+    assert named in warnings
+
+
+def test_ages_in_days_with_an_entry_are_no_dates(survival):
+    endpoint, _ = survival({"t": 20_000 + DAYS, "from": 19_000}, entry="from")
+
+    assert endpoint["time"].count() == 20
+
+
+@pytest.mark.parametrize(
+    ("mark", "others", "options", "factor"),
+    [
+        (",", {"bmi": "24.5"}, {}, 1),
+        (".", {"bmi": "24,5"}, {}, 1),
+        (",", {"bmi": "24,5"}, {}, 1e-3),
+        (".", {}, {}, 1e-3),
+        (",", {}, {"unit": "days"}, 1),
+        (",", {}, {"unit": "years"}, 1e-3),
+    ],
+)
+def test_the_file_or_the_unit_tells_thousands_from_decimals(
+    survival, mark, others, options, factor
+):
+    times = [f"{day:,}".replace(",", mark) for day in DAYS + 1_001]
+
+    endpoint, _ = survival({"t": times, **others}, separator=";", **options)
+
+    np.testing.assert_allclose(endpoint["time"], (DAYS + 1_001) * factor)
+
+
+def test_a_comma_that_nothing_explains_is_refused(survival):
+    with pytest.raises(InputError, match=r"'1,151' may have.*`endpoints\.OS\.unit`"):
+        survival({"t": [f"{day:,}" for day in DAYS + 1_001]})

@@ -1,0 +1,325 @@
+"""Tell measurements from other numbers in an assay's table: annotation, statistics, outcomes."""
+
+import re
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raypipe.config.kinds import KINDS
+from raypipe.config.study import AssayInput, Inputs
+from raypipe.data.annotation import spell
+from raypipe.data.clinical import Clinical
+from raypipe.data.samples import loose_keys
+from raypipe.errors import InputError
+from raypipe.io.audit import Audit
+from raypipe.io.delimited import label_key
+from raypipe.io.matrix import ANNOTATION, FEATURE_HEADERS, Matrix
+from raypipe.io.numbers import matching
+from raypipe.notes import listing, note
+
+# What a header may say that a column holds. In these patterns a space is any separator or none.
+# Levels of a feature, from the most to the least preferred:
+_LEVELS = (
+    "ratio [hm] [lm] normali[sz]ed", "ratio [hm] [lm]", "(max )?lfq",
+    "reporter intensity corrected", "abundances? normali[sz]ed|normali[sz]ed abundances?",
+    "betas?", "m values?", "counts?|(num )?reads|unstranded", "tpm", "[fr]pkm( uq)?", "[cr]pm",
+    "intensit(y|ies|ät|é|e|at)|intensidad|abundances?|quantity|signal|area|expr(ession|s)?", "ibaq",
+    "log2? r( ratio)?|(log2? )?ratios?|values?|levels?|conc(entration)?|npx|log2|raw",
+    "spectral counts?|spc", "z scores?",
+)  # fmt: skip
+# One of two signals, neither of which is the level:
+_CHANNELS = (
+    "signal (a|b|red|grn|green)|(un)?meth(ylated)? (signal|intensity)|(un)?methylated|unmeth"
+)
+# Statistics of a measurement:
+_STATISTICS = (
+    "det(ection)? p( val(ue)?s?| wert)?|detection|[pq] (val(ue)?s?|wert)|(valeur|valor|valore) p"
+    "|fdr|poobah|n beads( [ab])?|bead (std err|stdev|num)( [ab])?|n arrays|array stdev"
+    "|std (dev|err)|peptides|psms?|(ms ms|ratio( h l)?|abundances?|reporter intensity) counts?"
+    "|sequence coverage|(ratio( h l)? )?variability|abs call|eff(ective)? length"
+)
+# The same, in words that may also be part of a sample's name:
+_SHORT_STATISTICS = "sd|sem?|stdev|cv|call|flags?|cov(erage)?|depth|qc|quality|length|baf|error"
+_QUALIFIERS = (
+    "avg|average|mean|normali[sz]ed|corrected|scaled|grouped|expected|est(imated)?|unique|razor"
+    "|total (?=spec|int|pep|count|read)|pg|protein|ms[12]|top3|peak|adj(usted)? (?=p)"
+)
+_SUMMARY = (
+    r"(row|grand|base|overall)?(means?|median|average|avg|sums?|total|var(iance)?|min|max)\w{0,10}"
+    r"|sd|sem?|std(ev)?|cv|mad|iqr|mittelwert|summe|moyenne|somme|media|promedio|aveexpr|logcpm"
+    r"|(abs)?(log2?)?(fc|foldchange)|lfcse|stat|[tbfpqn]|padj|adjpval(ue)?|pep|mw|pi|rt|mz|mass|gc"
+    r"|score|rank|index|pos(ition)?|width|size|charge|coverage"
+)
+# Names of clinical columns that are no gene's symbol, as `label_key` spells them.
+_PART = "time|event|status|stat|cens|censor|days|mo|months?|years?"
+_OUTCOME = (
+    rf"(os|pfs|pfi|dfs|dfi|dss|rfs|dmfs)({_PART})?|(efs|ttp|ttr|fu)({_PART})|followup({_PART})?"
+    rf"|(overall|(progression|disease|relapse|event)free)?surv(ival)?({_PART})?|daysto\w+|time"
+    r"|vitalstatus|event|status|dead|death|deceased|censor(ed)?|relapse|recurrence|outcome|response"
+)
+_PATIENT_FACT = (
+    r"age(at\w+|years)?|sex|gender|(tumou?r|ajcc|figo|pathologic)?(stage|grade)|bmi|(tumou?r)?purity"
+    r"|ploidy|batch|plate|site|cent(er|re)|subtype|class|label|cluster|group|pam50|cms|msi|tmb"
+)
+_SYMBOL = r"[A-Z][A-Z0-9-]+|C\d+orf\d+"
+_PROBE_ROWS = 2_000
+_MIN_PEERS, _MIN_ROWS = 8, 20
+
+
+def _spaced(pattern: str) -> str:
+    return pattern.replace(" ", r"[\W_]*")
+
+
+_CORE = _spaced("|".join([_STATISTICS, _CHANNELS, *_LEVELS]))
+_WORDS = rf"(?:(?:{_CORE}|{_spaced(_QUALIFIERS)})[\W_]*){{1,5}}"
+_SHORT = rf"(?:{_SHORT_STATISTICS})[\W_]*"
+_SUFFIX = rf"(?i)(?P<stem>|.*?[^\W_][)\]]?)(?:^|[\W_]+)(?P<measure>{_WORDS}(?:{_SHORT})?|{_SHORT})"
+_PREFIX = rf"(?i)(?P<measure>{_WORDS}|{_SHORT})(?<=[\W_])(?P<stem>[^\W_].*)"
+_CHANNEL, _SHORT_STATISTIC, _STATISTIC = range(len(_LEVELS), len(_LEVELS) + 3)
+
+
+def split_header(header: str) -> tuple[str, str]:
+    """Return "P1" and "LFQ intensity" for "LFQ intensity P1". Either part may be empty."""
+    for pattern in (_SUFFIX, _PREFIX):
+        found = re.fullmatch(pattern, header) if len(header) < 200 else None
+        if found and re.search(f"(?i){_CORE}|{_SHORT}", found["measure"]):
+            return found["stem"], found["measure"].strip(" ._-:")
+    return header, ""
+
+
+def preference(measure: str) -> tuple[int, int]:
+    """Return a key that sorts measures from the best level to mere statistics."""
+    classes = {_STATISTIC: _STATISTICS, _CHANNEL: _CHANNELS, len(_LEVELS) - 2: _LEVELS[-2]}
+    if re.search(rf"(?i)(^|[\W_]){_SHORT}$", measure) and "sequence" not in measure.lower():
+        return _SHORT_STATISTIC, 0
+    for rank, pattern in [*classes.items(), *enumerate(_LEVELS)]:
+        if re.search(_spaced(pattern), measure, re.IGNORECASE):
+            return rank, len(measure)
+    return (_SHORT_STATISTIC if measure else -1), len(measure)
+
+
+def best_measure(measures: list[str], spec: AssayInput) -> str:
+    """Return the preferred measure, or the one that the assay's `scale` names."""
+    named = [m for m in measures if spec.scale.removesuffix("s") in label_key(m) != ""]
+    return min(
+        named if named and len(spec.scale) > 1 else measures, key=lambda m: (preference(m), m)
+    )
+
+
+def sample_columns(
+    name: str, spec: AssayInput, matrix: Matrix, known: pd.Index, shared: pd.Index, audit: Audit
+) -> pd.Series:
+    """Return the sample of each column that holds one, by the column's position.
+
+    `known` are the `loose_keys` of the names that the study and its clinical table take for
+    samples, and `shared` those of the other assays' columns.
+    """
+    if matrix.measure_chosen:
+        return pd.Series(matrix.columns)
+    table = pd.DataFrame(map(split_header, matrix.columns), columns=["stem", "measure"])
+    table["typed"] = matrix.columns
+    table["known"] = loose_keys(matrix.columns).isin(known)
+    # Two columns that the study knows as samples are not two measures of one.
+    apart = table["known"].groupby(table["stem"]).transform("sum") > 1
+    table.loc[apart, "stem"], table.loc[apart, "measure"] = table["typed"], ""
+    kept, chosen = _one_measure(name, spec, table, matrix.name)
+    if len(rest := kept[kept["known"] | ~_is_annotation(kept)]):
+        kept = rest
+    if (~table.index.isin(kept.index)).any():
+        others = table["typed"].drop(kept.index)
+        finding = note("columns_not_samples", n=len(others), values=others)
+        audit.note("Dropped", note("about_assay", assay=name, finding=finding))
+    if chosen:
+        audit.note("Assays", note("measure_chosen", assay=name, values=chosen))
+    known = known.append(shared)
+    kept = kept.assign(known=loose_keys(kept["typed"]).isin(known))
+    if not KINDS[spec.kind].binary and (strays := _strays(kept, matrix)).any():
+        audit.warnings.append(note("stray_columns", assay=name, values=kept["typed"][strays]))
+        kept = kept[~strays]
+    by_stem, by_header = loose_keys(kept["stem"]).isin(known).sum(), kept["known"].sum()
+    stems = by_stem > by_header or (bool(chosen) and by_stem == by_header)
+    usable = kept["stem"].is_unique and (kept["stem"] != "").all()
+    return kept["stem" if stems and usable else "typed"]
+
+
+def _one_measure(
+    name: str, spec: AssayInput, table: pd.DataFrame, source: str
+) -> tuple[pd.DataFrame, str]:
+    """Return the columns of one measure, and its name if there was a choice."""
+    if spec.measure is not None:
+        return _named_measure(name, spec.measure, table, source), spec.measure
+    ranks = table["measure"].map({m: preference(m)[0] for m in table["measure"].unique()})
+    if (ranks == -1).all():
+        return table, ""
+    named = table["stem"] != ""
+    paired = table["measure"].groupby(table["stem"]).transform("nunique") > 1
+    paired &= named | ~named.any()
+    # One pair among many samples is an accident of naming.
+    if (
+        4 * paired.sum() < len(table)
+        and not table["measure"].str.contains("(?i)lfq|reporter").any()
+    ):
+        wanted = table["known"] | (named & (ranks != _STATISTIC)) | (ranks == _SHORT_STATISTIC)
+        return (table[wanted] if wanted.any() else table), ""
+    offered = table[(named | ~named.any()) & (paired | (ranks != -1))]
+    measures = offered["measure"][offered["known"] if offered["known"].any() else slice(None)]
+    best = best_measure(list(measures.unique()), spec)
+    if preference(best)[0] >= _CHANNEL:
+        raise InputError(
+            f"{source}: each sample has several columns ({listing(measures.unique())}), and none "
+            f"is plainly the level. Give a table of levels, such as beta values, or name the one "
+            f"to read in `assays.{name}.measure`."
+        )
+    own = (table["measure"] == best) & (named | ~named.any())
+    return table[own | (table["known"] & ~paired)], best
+
+
+def _named_measure(name: str, measure: str, table: pd.DataFrame, source: str) -> pd.DataFrame:
+    exact = table[(table["measure"].map(label_key) == label_key(measure)) & (table["stem"] != "")]
+    if len(exact):
+        return exact
+    words = _spaced(" ".join(re.findall(r"[^\W_]+", measure)))
+    stems = table["typed"].str.replace(rf"(?i)[\W_]*{words}[\W_]*", "", n=1, regex=True)
+    if (stems == table["typed"]).all():
+        raise InputError(
+            f"{source}: no header holds {measure!r}, which `assays.{name}.measure` names. The "
+            f"headers are {listing(table['typed'])}."
+        )
+    return table.assign(stem=stems)[stems != table["typed"]]
+
+
+def _is_annotation(table: pd.DataFrame) -> pd.Series:
+    """Tell which headers describe or summarise the features."""
+    keys = table["typed"].map(label_key)
+    found = keys.str.fullmatch(ANNOTATION) | keys.isin(FEATURE_HEADERS)
+    numbered, measured = table["typed"].str.contains(r"\d"), table["measure"] != ""
+    if numbered[~found].mean() > 0.5:  # Among names without numbers, SD may be someone's initials.
+        found |= keys.str.fullmatch(_SUMMARY) & (~numbered | keys.str.contains("log2"))
+        if measured[~found].mean() > 0.5:
+            found |= ~measured & ~numbered
+    return found
+
+
+def _strays(table: pd.DataFrame, matrix: Matrix) -> pd.Series:
+    """Tell which columns are unlike the samples both in their header and in their values."""
+    numbered = table["typed"].str.contains(r"\d")
+    worded = table["typed"].str.contains(r"[^\W\d_]{3} [^\W\d_]{3}")
+    # Words that extend the name of another column may stand for a second measure.
+    families = pd.Series("", table.index, object)
+    for pattern in (r"^(.*\d\w??)[\W_]+(\D{2,})$", r"^(?:(\D{2,})[\W_]+)(.*\d.*)$"):
+        parts = table["typed"].str.extract(pattern)
+        for stem, words in ((0, 1), (1, 0)):
+            families = families.mask(parts[stem].isin(table["stem"]), parts[words])
+    shapes = table["typed"].str.replace(r"[^\W_]+", "a", regex=True).where(numbered, "")
+    peers = (shapes == shapes[families == ""].mode().min()) & (families == "")
+    odd = ~peers & (~numbered | worded | (families != "")) & ~table["known"]
+    strays = pd.Series(False, table.index)
+    if odd.any() and peers.sum() >= _MIN_PEERS and len(matrix.rows) >= _MIN_ROWS:
+        rows = matrix.values[:: max(1, len(matrix.rows) // _PROBE_ROWS)]
+        unlike = _unlike(*(pd.DataFrame(rows[:, table.index[at]]) for at in (odd, peers)))
+        groups = families.where(families != "", table["typed"])[odd].to_numpy()
+        strays[odd] = (unlike.groupby(groups).transform("mean") > 0.8).to_numpy()
+    return strays
+
+
+def _unlike(suspects: pd.DataFrame, peers: pd.DataFrame) -> pd.Series:
+    """Tell which columns lie far outside the peers' level, spread or order of features."""
+    typical = peers.median(axis=1).rank()
+
+    def describe(columns: pd.DataFrame) -> pd.DataFrame:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # Constants
+            likeness = columns.rank().corrwith(typical)
+        return pd.DataFrame({"mean": columns.mean(), "sd": columns.std(), "likeness": likeness})
+
+    own, others = describe(suspects), describe(peers)
+    low, high, spread = others.min(), others.max(), others["sd"].median()
+    unlike = ~own["mean"].between(low["mean"] - 3 * spread, high["mean"] + 3 * spread)
+    unlike |= ~own["sd"].between(low["sd"] / 5, high["sd"] * 5)
+    return unlike | ((own["likeness"] < 0.3) & (others["likeness"].quantile(0.1) > 0.7))
+
+
+def without_clinical_features(
+    study: Inputs,
+    matrices: Mapping[str, Matrix],
+    columns: Mapping[str, pd.Series],
+    clinical: Clinical,
+    table: pd.DataFrame,
+    genes: pd.Index,
+    audit: Audit,
+) -> tuple[dict[str, Matrix], pd.DataFrame]:
+    """Return the matrices without clinical columns, and the clinical table without features.
+
+    `columns` and `table` are those of `match_samples`; `genes` are identifiers known to be genes.
+    """
+    cleaned = {}
+    for name, matrix in matrices.items():
+        spec = study.assays[name]
+        found = _clinical_rows(study, spec, matrix, columns[name], clinical, table, genes)
+        if found.all():
+            raise InputError(
+                f"{matrix.name}: it holds only clinical columns ({listing(matrix.rows)}). Give it "
+                f"as `clinical`, or list those that are features in `assays.{name}.features`."
+            )
+        if found.any():
+            audit.note(
+                "Dropped", note("clinical_features", assay=name, variables=matrix.rows[found])
+            )
+            matrix = matrix.without_rows(found)
+        if clinical.is_read_from(spec.path):
+            declared = table.columns.map(label_key).isin(
+                list(map(label_key, study.clinical_columns))
+            )
+            table = table.loc[:, declared | ~table.columns.isin(matrix.rows)]
+        cleaned[name] = matrix
+    return cleaned, table
+
+
+def _clinical_rows(
+    study: Inputs,
+    spec: AssayInput,
+    matrix: Matrix,
+    at: pd.Series,
+    clinical: Clinical,
+    table: pd.DataFrame,
+    genes: pd.Index,
+) -> np.ndarray:
+    traits, one_file = KINDS[spec.kind], clinical.is_read_from(spec.path)
+    text = pa.array(matrix.rows, pa.string())
+    keys = pc.utf8_lower(pc.replace_substring_regex(text, r"[^\pL\pN]+", ""))
+    found = matching(keys, f"^({_OUTCOME})$")
+    if traits.measures != "unknown":
+        found |= matching(keys, f"^({_PATIENT_FACT})$")
+    if one_file and (worded := matching(text, r"^\D*\p{Ll}{3}\D*$")).mean() < 0.25:
+        found |= worded & (traits.measures != "unknown")  # Words among gene symbols or IDs
+    declared = set(map(label_key, study.clinical_columns))
+    times = {label_key(header) for one in study.endpoints.values() for header in one.time}
+    events = {label_key(one.event) for one in study.endpoints.values()}
+    shared = set(
+        keys.filter(pc.is_in(keys, pa.array(map(label_key, table), pa.string()))).to_pylist()
+    )
+    for header, column in table.items():
+        key = label_key(str(header))
+        if key not in declared and (one_file or key not in shared):
+            continue
+        recorded = pd.to_numeric(column.reindex(at.index), errors="coerce").dropna()
+        same = pc.equal(keys, key).to_numpy(zero_copy_only=False)
+        rows = np.flatnonzero(same)
+        if key in times and recorded.nunique() >= 10:  # The same times under another name
+            first = matrix.values[:, at[recorded.index[0]]]
+            rows = np.union1d(rows, np.flatnonzero(np.isclose(first, recorded.iloc[0])))
+        if not len(rows):
+            continue
+        own = matrix.values[np.ix_(rows, at[recorded.index])]
+        equal = np.isclose(own, recorded, rtol=1e-3).sum(axis=1) > 0.9 * len(recorded)
+        named, symbol = same[rows], matrix.rows[rows].str.fullmatch(_SYMBOL)
+        # A label may record the state of a gene that the assay measures too.
+        gene = symbol & (traits.alterations | spell(matrix.rows[rows]).isin(genes).to_numpy())
+        stated = named & ((one_file or key in times | events) | ((key in declared) & ~symbol))
+        found[rows[stated | (equal & ~gene)]] = True
+    if isinstance(spec.features, list):
+        found &= ~matrix.rows.isin(spec.features)
+    return found

@@ -1,0 +1,173 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from raypipe.errors import InputError
+
+SAMPLES = [f"P{i:02}" for i in range(12)]
+AS_GIVEN = {"scale": "none", "normalize": "none"}
+
+
+def noise(frame, scale=1e-3):
+    return frame * 0 + np.random.default_rng(5).random(frame.shape) * scale
+
+
+def named(frame, template):
+    return frame.set_axis([template.format(s, i) for i, s in enumerate(frame)], axis=1)
+
+
+@pytest.fixture
+def read(ingest, table_of, write):
+    def values(frame, clinical=(), **options):
+        path = write("a.tsv", frame.to_csv(sep="\t"))
+        assay = {"path": path, **AS_GIVEN, **options}
+        return table_of(ingest({"protein": assay}, clinical=clinical), "protein")
+
+    return values
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("level", "others"),
+    [
+        ("{}", ["{} Detection Pval"]),
+        ("{}", ["Detection Pval"]),
+        ("{}", ["Detection.Pval.{1}"]),
+        ("{}", ["{}_Nachweisgrenze"]),
+        ("{}.AVG_Beta", ["{}.Detection Pval", "{}.Signal_A", "{}.Signal_B", "{}.Intensity"]),
+        ("AVG_Signal-{}", ["BEAD_STDERR-{}", "Avg_NBEADS-{}", "Detection-{}"]),
+        ("LFQ intensity {}", ["Intensity {}", "iBAQ {}", "MS/MS count {}", "Unique peptides {}"]),
+        (
+            "Reporter intensity corrected {}",
+            ["Reporter intensity {}", "Reporter intensity count {}"],
+        ),
+        ("{} MaxLFQ Intensity", ["{} Intensity", "{} Total Spectral Count"]),
+        ("Abundances (Normalized): {}", ["Abundance: {}", "Abundances Count: {}"]),
+        ("{}_expected_count", ["{}_TPM", "{}_FPKM"]),
+        ("{}", ["{}_SD", "{} p-Wert"]),
+    ],
+)
+def test_one_measure_is_read_for_each_sample(matrix, read, level, others, transposed):
+    values = matrix()
+    table = pd.concat([*(named(noise(values), t) for t in others), named(values, level)], axis=1)
+
+    found = read(table.T.rename_axis("sample") if transposed else table)
+
+    assert list(found.columns) == SAMPLES
+    np.testing.assert_allclose(found, values, rtol=1e-6)
+
+
+def test_the_setting_chooses_the_measure_and_two_channels_need_it(matrix, read):
+    values = matrix()
+    table = named(values, "{} Methylated signal").join(named(values + 1, "{} Unmethylated signal"))
+
+    np.testing.assert_allclose(read(table, measure="unmethylated signal"), values + 1, rtol=1e-6)
+    with pytest.raises(InputError, match=r"a\.tsv: each sample has.*`assays\.protein\.measure`"):
+        read(table)
+    with pytest.raises(InputError, match="no header holds 'beta'"):
+        read(table, measure="beta")
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["Score", "baseMean", "log2FoldChange", "adj.P.Val", "q values", "Mol. weight [kDa]", "Länge"],
+)
+def test_a_column_about_the_features_is_no_sample(matrix, read, header):
+    values = matrix()
+
+    found = read(values.assign(**{header: noise(values["P00"], 900)}))
+
+    assert list(found.columns) == SAMPLES
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [f"{group}_{i}" for group in ("CR", "SD", "PD") for i in range(4)],
+        [f"{group}_{i}" for group in ("Alpha", "Beta") for i in range(6)],
+        [f"P{i}_{visit}" for i in range(6) for visit in ("pre", "post")],
+        [f"P{i}{repeat}" for i in range(6) for repeat in ("", "_rep")],
+        [f"{row}{i}" for row in "LMNT" for i in range(3)],
+        [f"S{i}_counts" for i in range(12)],
+        ["HELA", "JURKAT", *SAMPLES],
+        ["AB", "SD", "CV", "MW", "JK"],
+    ],
+)
+def test_samples_whose_names_look_like_measures_stay(matrix, read, samples):
+    assert list(read(matrix(samples=samples)).columns) == sorted(samples)
+
+
+def test_a_measure_leaves_the_name_where_the_clinical_table_has_none(matrix, ingest):
+    read = ingest(named(matrix(), "{}_TPM"), clinical=pd.DataFrame({"sample": SAMPLES, "age": 50}))
+
+    assert read.cohort.samples == SAMPLES
+    assert read.audit.spellings["P03_TPM"] == "P03"
+
+
+def test_maxquants_table_as_it_is_written(matrix, read):
+    values = matrix(80)
+    about = {
+        "Peptide counts (all)": ["3", "12;4"] * 40,
+        "Gene names": values.index + ["", ";OTHER"] * 40,
+        "Peptides": 4,
+        "Score": np.arange(80.0),
+        "Intensity": values.sum(axis=1),
+        "Fraction 1": 3,
+        "Reverse": [""] * 79 + ["+"],
+        "Potential contaminant": ["+"] + [""] * 79,
+        "id": range(80),
+    }
+    kinds = pd.DataFrame("By MS/MS", values.index, values.columns)
+    parts = [named(kinds, "Identification type {}"), named(values, "LFQ intensity {}")]
+    table = pd.DataFrame(about, values.index).join(parts)
+
+    found = read(table.set_axis(pd.Index([f"Q{i:05}" for i in range(80)], name="Protein IDs")))
+
+    pd.testing.assert_frame_equal(found, values[1:-1], check_dtype=False, check_names=False)
+
+
+def test_gistics_peaks_are_read_once(matrix, read):
+    peaks = [f"Deletion Peak {i}" for i in range(3)]
+    table = matrix([*peaks, *(f"{peak} - CN values" for peak in peaks)]).rename_axis("Unique Name")
+
+    found = read(table.assign(**{"q values": 0.01, "Broad or Focal": ""}))
+
+    assert (list(found.index), list(found.columns)) == (peaks, SAMPLES)
+
+
+@pytest.fixture
+def facts():
+    days = np.arange(12) * 90 + 30
+    return pd.DataFrame(
+        {"Überleben": days, "E": [0, 1] * 6, "Age": 60, "tumour size": 2.5, "LDH": days / 7},
+        pd.Index(SAMPLES, name="sample"),
+    )
+
+
+def test_one_table_may_hold_both_the_assay_and_the_clinical_data(matrix, ingest, write, facts):
+    genes = matrix(["EFS", "TTR", *(f"GENE{i}" for i in range(20))])
+    path = write("all.csv", facts.join(genes.T).to_csv())
+    endpoints = {"OS": {"time": "überleben", "event": "E"}}
+
+    read = ingest(path, clinical=path, endpoints=endpoints, covariates=["LDH"])
+
+    assert read.cohort.assays["expression"].features == sorted(genes.index)
+    assert sorted(read.outcomes.clinical) == sorted(facts)
+
+
+def test_clinical_values_copied_into_an_assay_are_not_features(matrix, ingest, facts):
+    copied = facts.rename(columns={"Überleben": "T1"}).assign(PFS_MONTHS=3.0)
+    clinical = facts.assign(GENE001=[0, 1] * 6)
+    study = {"endpoints": {"OS": {"time": "Überleben", "event": "E"}}, "labels": ["GENE001"]}
+
+    read = ingest(pd.concat([matrix(), copied.T]), clinical=clinical, **study)
+
+    assert read.cohort.assays["expression"].features == list(matrix().index)
+
+
+def test_a_gene_whose_mutation_is_the_label_stays_a_feature(matrix, ingest):
+    mutated = (matrix(["IDH1", "TP53", "ATRX"]) > 8).astype(int)
+
+    read = ingest({"mutations": mutated}, clinical=mutated.T[["IDH1"]], labels=["IDH1"])
+
+    assert "IDH1" in read.cohort.assays["mutations"].features

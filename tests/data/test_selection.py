@@ -1,0 +1,179 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from raypipe.data.samples import SampleIndex
+from raypipe.errors import InputError
+
+SAMPLES = [f"P{i:02}" for i in range(12)]
+PEOPLE = [f"MRN{i}" for i in range(6)] * 2
+
+
+@pytest.fixture
+def read(matrix, ingest):
+    def cohort(columns, names=SAMPLES, **study):
+        clinical = pd.DataFrame({"sample": SAMPLES, **columns})
+        return ingest(matrix(samples=names), clinical=clinical, **study)
+
+    return cohort
+
+
+@pytest.mark.parametrize(
+    ("header", "tumour", "normal"),
+    [
+        ("samples.sample_type", "Primary Tumor", "Blood Derived Normal"),
+        ("Tissue Type", "LUAD", "normal"),
+        ("tissue:ch1", "colon adenocarcinoma", "adjacent non-tumor tissue"),
+        ("characteristics_ch1", "tissue: tumor", "tissue: normal"),
+        ("shortLetterCode", "TP", "NT"),
+        ("Tumor/Normal", "T", "NAT"),
+        ("Gewebe", "Tumor", "Normalgewebe"),
+        ("Condition", "cancer", "healthy"),
+        ("sample_type_id", 1, 11),
+        ("is_tumor", True, False),
+    ],
+)
+def test_normal_tissue_is_left_out_however_a_column_marks_it(read, header, tumour, normal):
+    columns = {header: [tumour] * 9 + [normal] * 3}
+
+    assert read(columns).cohort.samples == SAMPLES[:9]
+    assert read(columns, samples={"normal": "keep"}).cohort.samples == SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "study"),
+    [
+        ("PAM50", ["LumA", "Normal"], {}),
+        ("class", ["Basal", "Normal"], {}),
+        ("karyotype_group", ["complex", "normal"], {}),
+        ("histology", ["carcinoma", "Normal-like"], {}),
+        ("matched_normal_sample_type", ["Blood Derived Normal", "Solid Tissue Normal"], {}),
+        ("group", ["treated", "control"], {}),
+        ("sample_type", ["Tumor", "Normal"], {"labels": ["sample_type"]}),
+    ],
+)
+def test_other_uses_of_the_word_normal_drop_nobody(read, header, values, study):
+    assert read({header: values * 6}, **study).cohort.samples == SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("tumour", "normal"),
+    [("P{}_T", "P{}_N"), ("C3L-{}", "C3L-{}.N"), ("Tumor{}", "Normal{}"), ("{}T", "{}N")],
+)
+def test_the_normal_half_of_named_pairs_is_left_out(matrix, ingest, tumour, normal):
+    tumours = [tumour.format(i) for i in range(8)]
+
+    read = ingest(matrix(samples=tumours + [normal.format(i) for i in range(4)]))
+
+    assert read.cohort.samples == tumours
+
+
+def test_target_barcodes_of_any_length(matrix, ingest):
+    names = ["TARGET-15-SJMPAL043508-04B-01R", "TARGET.20.PANLXK.09A", "TARGET-00-RO02327-14A-01R"]
+
+    read = ingest(matrix(samples=[*names, "TARGET-00-BM3897"]))
+
+    assert read.cohort.samples == ["TARGET-15-SJMPAL043508", "TARGET-20-PANLXK"]
+
+
+def test_a_barcode_overrules_the_clinical_row_of_another_sample(matrix, ingest):
+    patients = ["TCGA-AA-0001", "TCGA-AA-0002"]
+    clinical = pd.DataFrame({"patient": patients, "sample_type": ["Solid Tissue Normal", "Tumor"]})
+
+    read = ingest(matrix(samples=[f"{p}-01A" for p in patients]), clinical=clinical)
+
+    assert read.cohort.samples == patients
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["PATIENT_ID", "Subject", "case_submitter_id", "donor", "Patienten-Nr.", "ID paciente"],
+)
+def test_a_patient_counts_once_by_their_primary_tumour(read, header):
+    columns = {header: PEOPLE, "Sample type": ["Metastasis"] * 2 + ["Primary"] * 10}
+
+    found = read(columns)
+
+    assert found.cohort.samples == SAMPLES[2:8]
+    assert header not in found.outcomes.clinical
+    assert SampleIndex(pd.Index(SAMPLES[2:8]), found.audit.spellings).locate(["MRN0"]) == [4]
+    assert read(columns, samples={"patient": "none"}).cohort.samples == SAMPLES
+
+
+@pytest.mark.parametrize(
+    "columns", [{"case": [0, 1] * 6}, {"pT": [1, 2, 3, 4] * 3}, {"patient_id": ["NA"] * 12}]
+)
+def test_a_column_that_names_no_patients_merges_nobody(read, columns):
+    assert read(columns).cohort.samples == SAMPLES
+
+
+def test_numbers_that_several_people_share_are_refused(read):
+    with pytest.raises(InputError, match=r"'patient'.*both sexes.*`samples\.patient`"):
+        read({"patient": PEOPLE, "sex": ["F"] * 6 + ["M"] * 6})
+
+
+def test_a_table_of_patients_joins_in_either_order_and_under_another_header(matrix, ingest):
+    patients = pd.DataFrame({"Patient ID": PEOPLE[:6], "age": range(6)})
+    samples = pd.DataFrame({"sample": SAMPLES, "subject": PEOPLE})
+
+    read = ingest(matrix(), clinical=[patients, samples])
+
+    assert read.outcomes.clinical["age"].tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("setting", [{}, {"patient": "donor"}])
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [
+        ("MRN0", SAMPLES),
+        ("mrn0", SAMPLES),
+        ("P00", SAMPLES),
+        ("P06", SAMPLES),
+        ("P00", SAMPLES[1:]),
+    ],
+)
+def test_any_name_of_a_patient_withdraws_all_their_samples(read, setting, name, names):
+    found = read({"donor": PEOPLE}, names, samples={"exclude": [name], **setting})
+
+    assert found.cohort.samples == SAMPLES[1:6]
+    kept = found.audit.withheld(lambda field, text: field == "samples" and text in SAMPLES[1:6])
+    assert not any(gone in str(kept.to_parts()) for gone in ("MRN0", "mrn0", "P00", "P06"))
+
+
+def test_a_skipped_sample_makes_way_for_the_patients_next(read):
+    assert read({"donor": PEOPLE}, samples={"skip": ["P00"]}).cohort.samples == SAMPLES[1:7]
+
+
+def test_a_name_that_is_a_sample_and_another_patient_is_refused(read):
+    with pytest.raises(InputError, match=r"'P01' in `samples\.exclude` is both a sample and"):
+        read({"donor": np.roll(SAMPLES, 1)}, samples={"exclude": ["P01"]})
+
+
+def test_assays_are_joined_only_for_one_tumour(matrix, ingest, table_of):
+    expression = matrix(samples=["TCGA-AA-0001-06A", "TCGA-AA-0002-01A", "TCGA-AA-0002-06A"])
+    protein = matrix(samples=["TCGA-AA-0001-01A", "TCGA-AA-0002-06A"], seed=1)
+    assays = {"expression": expression, "protein": protein}
+
+    read, joined = ingest(assays), ingest(assays, samples={"tumours": "any"})
+
+    assert read.cohort.assays["expression"].measured.tolist() == [False, True]
+    np.testing.assert_allclose(table_of(read).iloc[:, 1], expression.iloc[:, 2], rtol=1e-6)
+    assert "TCGA-AA-0001" in str(read.audit.warnings[0])
+    assert joined.cohort.assays["expression"].measured.all()
+
+
+def test_no_value_or_name_survives_withholding(matrix, ingest, write):
+    table = matrix(samples=[f"secret{i}" for i in range(12)])
+    table = table.assign(secret_text="secret", **{"secret0 Detection Pval": 0.01})
+    clinical = pd.DataFrame({"sample": [f"secret{i}" for i in range(1, 14)], "tissue": "tumour"})
+    clinical["record"] = clinical["subject"] = clinical["sample"] + "r"
+    choice = {
+        "where": {"record": [*clinical["record"][1:], "secret?"]},
+        "exclude": ["secret3", "secret!"],
+    }
+
+    audit = ingest(table, clinical=clinical, samples=choice).audit
+
+    assert "secret" in str(audit.to_parts())
+    withheld = audit.withheld(lambda field, text: False)
+    assert "secret" not in str(withheld.to_parts()) + "".join(withheld.lines())
