@@ -16,6 +16,8 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba, to_rgba_array
 from matplotlib.figure import Figure
@@ -85,6 +87,20 @@ def shortened(text: str, room: float, size: float = SIZE) -> str:
     return short
 
 
+class _Line(Text):
+    """A line of text. An SVG's reader aligns it, so it need not be measured, which is slow."""
+
+    def draw(self, renderer: RendererBase) -> None:
+        plain = self.get_visible() and not self.get_rotation() and "\n" not in self.get_text()
+        if not (plain and isinstance(self.figure.canvas, FigureCanvasSVG)):
+            return super().draw(renderer)
+        x, y = self.get_transform().transform(self.get_position())
+        pen, height = renderer.new_gc(), renderer.get_canvas_width_height()[1]
+        pen.set_foreground(self.get_color())
+        font = self.get_fontproperties()
+        return renderer.draw_text(pen, x, height - y, self.get_text(), font, 0, mtext=self)
+
+
 class Sheet(Figure):
     """A matplotlib figure that shows itself in a notebook and saves its text as text."""
 
@@ -144,7 +160,9 @@ class Sheet(Figure):
     def write(self, x: float, y: float, text: str, align: str = "left", **style: Any) -> None:
         """Write one line, centred on `y`."""
         baseline = y + style.get("size", SIZE) * 0.35 / 72
-        self.text(x, baseline, _printable(text), ha=align, transform=self.inches, **style)
+        line = _Line(x, baseline, _printable(text), ha=align, transform=self.inches, **style)
+        line.set_figure(self)
+        self.texts.append(line)
         self.reach(y + LINE / 2)
 
     def heading(self, x: float, y: float, text: str, room: float = WIDTH) -> None:
