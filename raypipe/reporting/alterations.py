@@ -12,11 +12,11 @@ from raypipe.reporting.figures import (
     Columns,
     Sheet,
     label_room,
+    sheet_for,
     width_of,
     write_label,
 )
-from raypipe.reporting.options import chosen_genes, clinical_tracks, sheet_for
-from raypipe.reporting.source import Source, colour, spread
+from raypipe.reporting.source import Source, chosen_genes, clinical_tracks, colour, spread
 
 _STATES = {
     "Not mutated": "#e8e8e8",

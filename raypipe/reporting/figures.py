@@ -28,9 +28,10 @@ from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Affine2D, ScaledTranslation
 
-from raypipe.reporting.source import colour
+from raypipe.reporting.source import MAX_LEVELS, Source, colour
 
-WIDTH, LINE, SIZE = 7.2, 0.14, 7
+WIDTH, LINE, SIZE, _NARROWEST = 7.2, 0.14, 7, 3.3
+MILLIMETRES = 25.4
 INK, GREY, PALE = "#222222", "#666666", "#dddddd"
 _FONT = "DejaVu Sans"  # It ships with matplotlib, and is wider than any that may stand in for it.
 _STYLE: dict[Any, Any] = {
@@ -249,6 +250,12 @@ class Sheet(Figure):
     _repr_svg_ = svg
 
 
+def sheet_for(source: Source) -> Sheet:
+    """Return a sheet of the chosen width, for a figure that can be laid out at any."""
+    width = source.options.width
+    return Sheet(max(width / MILLIMETRES, _NARROWEST) if width else WIDTH)
+
+
 def _printable(text: str) -> str:
     return _UNPRINTABLE.sub(" ", text)
 
@@ -269,7 +276,7 @@ OTHER_COLOURS = (
     "#253494",
     "#c7e9f1",
 )
-_SMALL, _TALL, _MAX_CODES, MAX_LEVELS = 5.5, 0.2, 8, len(OTHER_COLOURS)
+_SMALL, _TALL, _MAX_CODES = 5.5, 0.2, 8
 
 
 class Group(NamedTuple):

@@ -23,10 +23,10 @@ from raypipe.reporting.figures import (
     Sheet,
     diverging,
     label_room,
+    sheet_for,
     shortened,
 )
-from raypipe.reporting.options import clinical_tracks, sheet_for
-from raypipe.reporting.source import NoData, Source, colour
+from raypipe.reporting.source import NoData, Source, clinical_tracks, colour
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import directions, fit_scaler, standardise
 from raypipe.stats.seeds import generator

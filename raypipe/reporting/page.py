@@ -22,7 +22,6 @@ from raypipe.notes import Note, as_json, note
 from raypipe.reporting import (
     alterations,
     answer,
-    attributions,
     audit,
     cell_lines,
     clinical,
@@ -31,14 +30,13 @@ from raypipe.reporting import (
     landscape,
     markers,
     methods,
-    options,
     prediction,
     search,
     survival,
 )
 from raypipe.reporting.blocks import PUBLIC_PARTS, Block, Blocks, Part, Plot, Text
-from raypipe.reporting.figures import Sheet, house_style
-from raypipe.reporting.source import NoData, Source
+from raypipe.reporting.figures import MILLIMETRES, Sheet, house_style
+from raypipe.reporting.source import NoData, Source, unmet_options
 
 REPORT = "report.html"
 SEARCH, MAIN = "Look up", "Main figures"
@@ -109,11 +107,11 @@ def sections(source: Source) -> dict[str, list[Part]]:
         ],
         **outcomes,
         f"Why this {source.noun}": [
-            attributions.scores,
-            attributions.by_assay,
-            attributions.features,
-            attributions.assays,
-            attributions.within_scores,
+            markers.shap_scores,
+            markers.shap_by_assay,
+            markers.shap_features,
+            markers.shap_assays,
+            markers.shap_within_scores,
             landscape.correlations,
         ],
         "Each assay": [clinical.each_assay, clinical.own_clusters, landscape.assay_maps],
@@ -162,7 +160,7 @@ def draw(source: Source, *, links: bool = True) -> Report:
 
     With `links` the page is to lie beside the tables, and links to those that it names.
     """
-    report = Report("", {}, {}, list(options.unmet(source)), source.options.formats)
+    report = Report("", {}, {}, list(unmet_options(source)), source.options.formats)
     with house_style(), threadpool_limits(1):  # Threads may change a sum's last digit, and a map.
         drawn = {
             title: _blocks(source, title, parts, report)
@@ -197,7 +195,7 @@ def figure(source: Source, name: str, **chosen: Any) -> Sheet:
     """Return one figure, with these options in place of the study's, or raise `InputError`."""
     lists = {key: [chosen[key]] for key in ("genes", "tracks") if isinstance(chosen.get(key), str)}
     given = validate(FigureSettings, chosen | lists, "The figure's options")
-    if unmet := list(options.unmet(_with_options(source, given.model_dump()))):
+    if unmet := list(unmet_options(_with_options(source, given.model_dump()))):
         raise InputError(" ".join(map(str, unmet)))
     source = _with_options(
         source, source.options.model_dump() | given.model_dump(include={*chosen})
@@ -259,7 +257,7 @@ def _filed(source: Source, plot: Plot, report: Report) -> Plot:
     plot.sheet.set_label(name)
     width, height = source.options.width, source.options.height
     if width or height:
-        plot.sheet.fit(*(size and size / options.MILLIMETRES for size in (width, height)))
+        plot.sheet.fit(*(size and size / MILLIMETRES for size in (width, height)))
     report.svgs[name], report.sheets[name] = plot.sheet.svg(), plot.sheet
     return replace(plot, name=name)
 

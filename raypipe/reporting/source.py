@@ -1,7 +1,7 @@
-"""What a report is drawn from: a result's tables and summary, and the artifacts behind them."""
+"""What a report is drawn from: a result's tables, summary, artifacts and options."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from posixpath import basename
@@ -12,8 +12,8 @@ import pandas as pd
 
 from raypipe.config import FigureSettings
 from raypipe.config.kinds import KINDS, AssayKind
-from raypipe.data.cohort import Cohort, Outcomes
-from raypipe.notes import Note
+from raypipe.data.cohort import Cohort, Outcomes, feature_labels, own_genes
+from raypipe.notes import Note, note
 from raypipe.storage.artifacts import Artifact
 from raypipe.storage.encoding import SUMMARY, decode_frame
 from raypipe.storage.location import Location
@@ -26,7 +26,8 @@ _COLOURS = (
     "#000000"
 )
 UNASSIGNED = "#bbbbbb"
-MAX_SHOWN = 1000
+MAX_SHOWN, MAX_LEVELS, _MAX_TRACKS, _MAX_PER_GENE = 1000, 12, 6, 3
+_DAYS = {"days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
 MIN_GROUP = 5
 """What is said of fewer patients than this comes close to their own clinical rows."""
 
@@ -228,3 +229,71 @@ def spread(clusters: np.ndarray, within: np.ndarray) -> np.ndarray:
             for g in groups
         ]
     )
+
+
+def clinical_tracks(source: Source, *, by_default: bool = True) -> pd.DataFrame:
+    """Return the variables to show over the patients: the chosen ones, or labels and covariates."""
+    outcomes, chosen = source.outcomes, source.options.tracks
+    if chosen is None:
+        names = (
+            list(dict.fromkeys(outcomes.labels + outcomes.covariates))[:_MAX_TRACKS] * by_default
+        )
+    else:
+        names = [column for name in chosen for column in _columns(source, name)]
+    if source.anonymous or not names:
+        return pd.DataFrame(index=range(len(source.clusters)))
+    return outcomes.clinical[list(dict.fromkeys(names))]
+
+
+def _columns(source: Source, name: str) -> list[str]:
+    columns = list(source.outcomes.clinical)
+    return [name] if name in columns else [c for c in columns if c.casefold() == name.casefold()]
+
+
+def chosen_genes(source: Source, assay: str) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the ``feature`` and ``gene`` of each chosen gene in an assay, and their values.
+
+    A gene with many features gives its most variable. The values have a row for each sample.
+    """
+    columns = [column for gene in source.options.genes for column in _features(source, assay, gene)]
+    if not columns:
+        return pd.DataFrame(), np.empty((len(source.clusters), 0))
+    found, positions = source.cohort.assays[assay], pd.unique(np.array(columns))
+    return feature_labels(found, positions), found.values[:, positions].astype(float)
+
+
+def _features(source: Source, assay: str, gene: str) -> list[int]:
+    found = source.cohort.assays[assay]
+    links, name = own_genes(found), gene.strip().casefold()
+    named = np.flatnonzero(pd.Index(found.features).str.casefold() == name)
+    columns = named if len(named) else links["feature"][links["gene"].str.casefold() == name]
+    columns = np.unique(columns).astype(int)
+    spread = pd.DataFrame(found.values[:, columns]).std().to_numpy()
+    return columns[np.argsort(-spread, kind="stable")[:_MAX_PER_GENE]].tolist()
+
+
+def time_unit(source: Source, endpoint: str) -> tuple[str | None, float]:
+    """Return the unit in which to show an endpoint, and what its times are multiplied by."""
+    own = source.summary["endpoints"][endpoint].get("unit") or source.outcomes.units.get(endpoint)
+    if own and (chosen := source.options.time_unit):
+        return chosen, _DAYS[own] / _DAYS[chosen]
+    return own, 1.0
+
+
+def unmet_options(source: Source) -> Iterator[Note]:
+    """Yield a warning for each option that this result cannot follow."""
+    options = source.options
+    if options.genes and "cohort" in source.record["artifacts"]:
+        assays = source.cohort.assays
+        if absent := [g for g in options.genes if not any(_features(source, a, g) for a in assays)]:
+            yield note("figure_genes_absent", genes=absent)
+    if absent := [name for name in options.tracks or [] if not _columns(source, name)]:
+        yield note("figure_tracks_absent", variables=absent)
+    for name, values in clinical_tracks(source).items() if options.tracks else ():
+        many = values.nunique() > MAX_LEVELS and not pd.api.types.is_numeric_dtype(values)
+        if many or values.nunique() < 2:
+            yield note("figure_track_unfit", variable=name, k=MAX_LEVELS)
+    if options.time_unit:
+        endpoints = source.summary.get("endpoints", {})
+        if unknown := [name for name in endpoints if not time_unit(source, name)[0]]:
+            yield note("figure_unit_unknown", endpoints=unknown, term=options.time_unit)

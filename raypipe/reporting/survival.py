@@ -25,16 +25,17 @@ from raypipe.reporting.figures import (
     GREY,
     INK,
     LINE,
+    MILLIMETRES,
     WIDTH,
     Group,
     Rows,
     Sheet,
     label_height,
     label_room,
+    sheet_for,
     write_label,
 )
-from raypipe.reporting.options import MILLIMETRES, sheet_for, time_unit
-from raypipe.reporting.source import MIN_GROUP, NoData, Source, colour
+from raypipe.reporting.source import MIN_GROUP, NoData, Source, colour, time_unit
 from raypipe.stats.kaplan_meier import kaplan_meier, still_followed
 from raypipe.stats.survival import FollowUp
 
