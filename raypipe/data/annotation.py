@@ -16,11 +16,13 @@ from raypipe.io.audit import Audit
 from raypipe.io.files import Source
 from raypipe.io.reference import obtain
 from raypipe.io.tables import as_text, find_column, open_table, read_columns, to_numbers
+from raypipe.notes import note
 
 ENSEMBL = r"ENSG\d{11}"
 ENTREZ = r"\d+"
 
-# Genes whose expression differs by sex. They stay out of discovery even without a gene table.
+# Genes on X and Y that are known without a gene table: those whose expression differs by sex,
+# and enough well-known others to find the rest by. The lists are model-compiled.
 _SEX_GENES = {
     "Y": "AMELY BCORP1 CYorf15A CYorf15B DAZ1 DAZ2 DAZ3 DAZ4 DDX3Y EIF1AY JARID1D KDM5D LINC00278 "
     "NLGN4Y PCDH11Y PRKY RBMY1A1 RPS4Y1 RPS4Y2 SMCY SRY TBL1Y TMSB4Y TSPY1 TTTY10 TTTY14 TTTY15 "
@@ -28,6 +30,22 @@ _SEX_GENES = {
     "X": "DDX3X EIF1AX EIF2S3 HDHD1 JPX KDM5C KDM6A PNPLA4 PRKX PUDP RPS4X SMC1A STS TSIX TXLNG "
     "USP9X XIST ZFX ZRSR2",
 }
+_X_LANDMARKS = (
+    "ABCB7 ABCD1 ACE2 ACSL4 AFF2 AIFM1 ALAS2 AMER1 AMOT AP1S2 APOO AR ARAF ARHGAP4 ARHGAP6 ARHGEF6 "
+    "ARHGEF9 ARMCX1 ARMCX2 ARX ATP11C ATP6AP1 ATP6AP2 ATP7A ATRX AVPR2 BCAP31 BCOR BCORL1 BEX1 "
+    "BEX2 BGN BMX BRWD3 BTK CACNA1F CASK CD40LG CDKL5 CETN2 CHM CHRDL1 CLCN4 CLCN5 CNKSR2 COL4A5 "
+    "COL4A6 CUL4B CXCR3 CYBB DACH2 DCX DIAPH2 DKC1 DLG3 DMD DOCK11 DUSP9 EBP EDA EFNB1 ELF4 ELK1 "
+    "EMD F8 F9 FANCB FGD1 FGF13 FHL1 FLNA FMR1 FOXO4 FOXP3 FRMPD4 G6PD GABRA3 GATA1 GDI1 GJB1 GK "
+    "GLA GPC3 GPC4 GPM6B GRIA3 GRPR HCCS HCFC1 HDAC6 HDAC8 HEPH HPRT1 HS6ST2 HTR2C HUWE1 IDH3G IDS "
+    "IGBP1 IGSF1 IKBKG IL13RA1 IL1RAPL1 IL1RAPL2 IL2RG IQSEC2 IRAK1 IRS4 L1CAM LAMP2 MAGED1 MAGED2 "
+    "MAGT1 MAMLD1 MAOA MAOB MBNL3 MECP2 MED12 MED14 MID1 MID2 MORF4L2 MPP1 MSN MTM1 NAA10 NDP "
+    "NDUFA1 NHS NLGN3 NLGN4X NONO NOX1 NR0B1 NSDHL OCRL OFD1 OGT OPHN1 OTC PAK3 PCDH11X PCDH19 "
+    "PDHA1 PDK3 PGK1 PGRMC1 PHEX PHF6 PHF8 PHKA1 PHKA2 PIGA PIM2 PLP1 PLS3 PLXNA3 POLA1 PORCN "
+    "PQBP1 PRDX4 PRPS1 PRPS2 PSMD10 RBBP7 RBM10 RBM3 RBMX RPGR RPL10 RPS6KA3 RPS6KA6 SAT1 SH2D1A "
+    "SH3KBP1 SHROOM2 SHROOM4 SLC16A2 SLC25A5 SLC6A8 SLC9A6 SMARCA1 SMS SOX3 SRPX SSR4 STAG2 "
+    "SUV39H1 SYN1 SYP TAF1 TBL1X TFE3 THOC2 TIMP1 TLR7 TLR8 TMSB4X TRPC5 TSC22D3 TSPAN6 TSPAN7 "
+    "UBA1 UBE2A UPF3B USP11 VBP1 WAS WDR45 WNK3 XIAP XK ZIC3 ZMYM3 ZNF41 "
+)
 XIST = ("XIST", "ENSG00000229807", "7503")
 _SEX_IDS = {
     "Y": "ENSG00000129824 ENSG00000067048 ENSG00000012817 ENSG00000198692 ENSG00000114374 "
@@ -41,6 +59,16 @@ _RESPELLINGS = (
     (r"^(\d+)\.0$", r"\1"),
     (r"^(C[0-9XY]+)ORF(\d)", r"\1orf\2"),
     (r"^(HLA|MT|NKX\d|KRTAP\d+|H[1-4])\.", r"\1-"),  # R turns dashes into dots.
+)
+# A symbol and an ID in one name, as RSEM, DepMap, R's make.names and others join them.
+_VERSIONED, _NAME = rf"{ENSEMBL}(?:\.\d+)?(?:_PAR_Y)?", r"[A-Za-z][A-Za-z0-9._@-]*?"
+_PAIRS = (
+    rf"^({_NAME})\s*[(\[]({_VERSIONED})[)\]]$",
+    r"^([A-Z](?:[A-Z0-9._@-]|orf)*)\s*[(\[](\d+(?:\.0)?|Unknown)[)\]]$",
+    rf"^({_VERSIONED})\s*[(\[]({_NAME})[)\]]$",
+    rf"^({_NAME})\.\.(\d+|{_VERSIONED})\.$",
+    rf"^({_NAME})[-_:;,./ ]+({_VERSIONED})$",
+    rf"^({_VERSIONED})[-_:;,./ ]+([A-OQ-Za-z][\w.@-]*|P(?:[^A]|A[^R]|AR[^_])[\w.@-]*)$",
 )
 # What a spreadsheet makes of SEPT2: 2-Sep, Sep-02, 2-Sep-24, or a date in full.
 _MONTHS = {"MAR": "MARCH", "SEP": "SEPT", "DEC": "DEC", "03": "MARCH", "09": "SEPT", "12": "DEC"}
@@ -142,19 +170,24 @@ class GeneIndex:
         """Every identifier that the tables know."""
         return self._symbols.index
 
+    def other_names(self, symbols: pd.Series) -> pd.Series:
+        """Return each of `symbols` under every identifier that the tables know for it."""
+        return self._symbols[self._symbols.isin(symbols)]
+
     def resolve(
         self, names: Sequence[str] | pd.Index | pd.Series, second: pd.Index | None = None
     ) -> pd.Series:
         """Return the symbol of each name; a name that no table knows keeps its standard form.
 
-        In ``TP53|7157``, or with `second` names, the other ID serves where the first is unknown.
+        In a pair such as ``TP53|7157`` or ``ENSG00000141510_TP53``, or with `second` names, the
+        other ID serves where the first is unknown.
         """
-        typed = pd.Series(np.asarray(names, object), dtype=object)
+        typed = self._with_bars(pd.Series(np.asarray(names, object), dtype=object))
         other = pd.Series("" if second is None else second.to_numpy(), typed.index, object)
         paired = typed.str.contains("|", regex=False)
         if paired.any():
             halves = typed[paired].str.split("|", expand=True)
-            swap = halves[0].str.match(ENSEMBL) & ~halves[1].str.fullmatch(r"\d*")
+            swap = halves[0].str.match(rf"{ENSEMBL}|\d+$") & ~halves[1].str.fullmatch(r"\d*")
             typed[paired] = halves[0].where(~swap, halves[1])
             other[paired] = halves[1].where(~swap, halves[0])
         first, other = spell(typed), spell(other)
@@ -165,15 +198,35 @@ class GeneIndex:
                 genes = genes.where(known.isna(), known)
         return genes
 
+    def _with_bars(self, typed: pd.Series) -> pd.Series:
+        """Rewrite every way of joining a symbol to an ID as ``TP53|7157``."""
+        text = pa.array(typed, pa.string())
+        for pattern in _PAIRS:
+            text = pc.replace_substring_regex(text, pattern, r"\1|\2")
+        typed = pd.Series(text.to_numpy(zero_copy_only=False), dtype=object)
+        # TP53_7157 looks like probe_12, so it is a pair only where a table says that both agree.
+        if len(self._symbols) and (joined := _fit(text, r"^[^_]+_+\d+$|^\d+_+[^_]+$")).any():
+            halves = typed[joined].str.split(r"_+", expand=True)
+            first, second = (spell(halves[i]).map(self._symbols).to_numpy() for i in (0, 1))
+            typed[halves.index[first == second]] = first[first == second]
+        return typed
+
     @cached_property
     def _chromosomes(self) -> pd.Series:
         known = [pd.Series(c, f"{_SEX_GENES[c]} {_SEX_IDS[c]}".split()) for c in "XY"]
+        if not any("chr" in table for table in self.tables):
+            known.append(pd.Series("X", _X_LANDMARKS.split()))
         for table in self.tables:
             if "chr" in table:
                 chromosome = plain_chromosome(table["chr"]).set_axis(table["symbol"])
                 known.append(chromosome[chromosome.isin(["X", "Y"])].sort_values())
         merged = pd.concat(known)
         return merged[~merged.index.duplicated()]
+
+    def placed(self, genes: pd.Series) -> pd.Series:
+        """Tell which genes a table gives a chromosome for."""
+        symbols = [table["symbol"][table["chr"] != ""] for table in self.tables if "chr" in table]
+        return genes.isin(pd.concat(symbols) if symbols else [])
 
     def sex_chromosome(self, genes: pd.Series) -> pd.Series:
         """Return X, Y or an empty string for each gene."""
@@ -203,7 +256,12 @@ _PROBES = {
     "gene": ("gene", "genesUniq", "UCSC_RefGene_Name", *_SYMBOL),
     "chr": CHROMOSOME,
 }
-_TARGETS = {"mirna": ("mirna",), "gene": ("gene", "target gene", "target", *_SYMBOL)}
+_TARGETS = {
+    "mirna": ("mirna", "mature_mirna_id", "mirna_name"),
+    "gene": ("gene", "target gene", "target", "target_symbol", *_SYMBOL),
+    "support": ("support type", "positive_negative", "support"),
+}
+_REFUTED = r"(?i)non[\W_]*functional|negative"
 _EDGES = {
     "gene_a": ("gene_a", "protein1", "gene1"),
     "gene_b": ("gene_b", "protein2", "gene2"),
@@ -311,8 +369,16 @@ class Annotation:
         sources = self.given.mirna_targets or (["mirtarbase"] if needed else [])
         found = self._files(sources, "map miRNAs to their target genes")
         if not found:
-            return pd.DataFrame(columns=list(_TARGETS), dtype=object)
-        table = pd.concat(_read(file, _TARGETS, list(_TARGETS)) for file in found)
+            return pd.DataFrame(columns=["mirna", "gene"], dtype=object)
+        table = pd.concat(_read(file, _TARGETS, ["mirna", "gene"]) for file in found)
+        table = table.fillna("") if "support" in table else table.assign(support="")
+        refuted = _fit(pa.array(table["support"], pa.string()), _REFUTED)
+        species = table["mirna"].str[:4].str.lower()
+        foreign = (species != "hsa-") & (species != "let-") & (species != "mir-")
+        foreign &= (species.str[3:] == "-") & (species == "hsa-").any()
+        if (unused := refuted | foreign).any():
+            self._audit.note("Pathways", note("targets_left_out", n=unused.sum()))
+        table = table.loc[~unused, ["mirna", "gene"]]
         codes, names = pd.factorize(table["mirna"])
         return table.assign(mirna=mirna_keys(pd.Series(names)).to_numpy()[codes])
 

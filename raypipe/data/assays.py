@@ -1,21 +1,22 @@
 """From the raw values of one assay to an `Assay`: transformed, filtered and linked to genes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 import numpy as np
 import pandas as pd
 
 from raypipe.config.study import AssayInput, Inputs
+from raypipe.data import scales
 from raypipe.data.cohort import Assay
 from raypipe.data.features import Links, tidy_links
 from raypipe.data.transforms import (
     MIN_BATCH,
-    RANGES,
+    MIN_QUANTILE_FEATURES,
     Recipe,
+    faint_features,
     fit_batch_effects,
     fit_recipe,
-    guess_scale,
 )
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
@@ -100,52 +101,117 @@ def first_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class RawAssay:
+    """The values of one assay as its `file` has them, shape ``(n_samples, n_features)``."""
+
+    name: str
+    file: str
+    samples: pd.Index
+    features: pd.Series
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
 class Transformed:
-    """An assay on the samples that have it, cut to its most variable features."""
+    """An assay on the samples that have it, cut to its most variable features.
+
+    `faults` marks the features that say too little to inform subtypes, by reason.
+    """
 
     features: pd.Series
     values: np.ndarray
-    spread: Spread
+    faults: dict[str, np.ndarray]
     recipe: Recipe
 
 
 def transform_assay(
-    name: str, inputs: Inputs, features: pd.Series, values: np.ndarray, audit: Audit
+    raw: RawAssay, inputs: Inputs, batches: pd.Series | None, audit: Audit
 ) -> Transformed:
-    """Transform `values` in place, and keep at most `max_features` of them."""
-    spec = inputs.assays[name]
-    recipe = fit_recipe(values, spec.kind, _scale(name, spec, values), spec.normalize)
-    if recipe.scale == "binary":
+    """Transform the values in place, and keep at most `max_features` of them."""
+    spec, features, values = inputs.assays[raw.name], raw.features, raw.values
+    for code in scales.missing_codes(values, spec.kind):
+        coded = values == code
+        values[coded] = np.nan
+        audit.note("Assays", note("missing_code", assay=raw.name, code=code, n=coded.sum()))
+    # The samples are compared first, as the cells of those on another scale would pass for strays.
+    _require_one_scale(raw, spec, batches, audit)
+    scale = scales.guess_scale(values, spec.kind) if spec.scale == "auto" else spec.scale
+    _remove_strays(raw, spec, scale, audit)
+    cut = len(features) > inputs.max_features and scale != "binary"
+    recipe = fit_recipe(values, spec.kind, scale, spec.normalize, cut=cut)
+    if recipe.zeros_undetected:
+        values[values == 0] = np.nan
+    if scale == "binary":
         recipe.apply_in_place(values)
-        return Transformed(features, values, measure_spread(values), recipe)
-    spread = measure_spread(values)  # Normalising makes a constant feature vary.
+        return Transformed(features, values, _faults(values, recipe), recipe)
+
+    faults = _faults(values, recipe)  # Normalising makes a constant feature vary.
+    if spec.normalize != "none":
+        faults["detected mostly in the deeper samples"] = faint_features(values, spec.kind, recipe)
     recipe.apply_in_place(values)
-    if len(features) > inputs.max_features:
-        usable = ~np.logical_or.reduce(list(_faults(spread, len(values), recipe).values()))
+    if cut:
+        usable = ~np.logical_or.reduce(list(faults.values()))
         best = np.argsort(-moments(values).variance * usable, kind="stable")[: inputs.max_features]
-        audit.note("Dropped", note("assay_cut", assay=name, n=len(best), total=len(features)))
+        audit.note("Dropped", note("assay_cut", assay=raw.name, n=len(best), total=len(features)))
         best.sort()
         features, values = features[best].reset_index(drop=True), values.take(best, axis=1)
-        spread = Spread(spread.observed[best], spread.varying[best])
-    return Transformed(features, values, spread, recipe)
+        faults = {reason: fault[best] for reason, fault in faults.items()}
+        if recipe.reference:  # New samples will have only the features that are kept.
+            reference = [recipe.reference[at] for at in best]
+            recipe = replace(recipe, reference=reference, n_features=len(best))
+            recipe.match_reference(values)
+    return Transformed(features, values, faults, recipe)
 
 
-def _scale(name: str, spec: AssayInput, values: np.ndarray) -> str:
-    if spec.scale == "auto":
-        return guess_scale(values, spec.kind)
-    if spec.scale in RANGES:
-        least, most = RANGES[spec.scale]
-        low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
-        if low < least or high > most:
-            raise InputError(
-                f"`assays.{name}.scale` is {spec.scale}, but the values run from {low:.4g} to "
-                f"{high:.4g}. Correct the setting, or remove it to have the scale detected."
-            )
-    return spec.scale
+def _require_one_scale(
+    raw: RawAssay, spec: AssayInput, batches: pd.Series | None, audit: Audit
+) -> None:
+    """Refuse samples on two scales, unless the study states the scale or corrects for them."""
+    wide = len(raw.features) >= MIN_QUANTILE_FEATURES and spec.normalize == "auto"
+    mixed = scales.mixed_scales(raw.values, spec.kind, ranked=wide or spec.normalize == "quantile")
+    if mixed is None:
+        return
+    first, second = raw.samples[mixed.first], raw.samples[mixed.second]
+    finding = note(
+        "mixed_scales",
+        assay=raw.name,
+        n=len(first),
+        samples=first,
+        others=len(second),
+        terms=[mixed.first_holds, mixed.second_holds],
+    )
+    corrected = batches is not None and not batches[first].isin(batches[second]).any()
+    if spec.scale == "auto" and not corrected:
+        raise InputError(
+            f"{raw.file}: {finding} Put them on one scale, or list one group in `samples.exclude`. "
+            f"If they are on one scale, state it in `assays.{raw.name}.scale`."
+        )
+    audit.warnings.append(finding)
 
 
-def _faults(spread: Spread, n_samples: int, recipe: Recipe) -> dict[str, np.ndarray]:
-    """Return the features that say too little to inform subtypes, by reason."""
+def _remove_strays(raw: RawAssay, spec: AssayInput, scale: str, audit: Audit) -> None:
+    """Turn the few cells that cannot be on the scale into gaps, and name them."""
+    values, (least, most) = raw.values, scales.credible_range(raw.values, spec.kind, scale)
+    low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+    if not (low < least or high > most):
+        return
+    rows, columns = np.nonzero((values < least) | (values > most))
+    if spec.scale != "auto" and len(rows) > max(1, scales.MAX_STRAY_SHARE * values.size):
+        raise InputError(
+            f"{raw.file}: `assays.{raw.name}.scale` is {scale}, but the values run from {low:.4g} "
+            f"to {high:.4g}. Correct the setting, or remove it to have the scale detected."
+        )
+    cells = [
+        note("cell", gene=raw.features[j], samples=raw.samples[i], values=f"{values[i, j]:g}")
+        for i, j in zip(rows[:5], columns[:5], strict=True)
+    ]
+    audit.warnings.append(note("stray_cells", assay=raw.name, n=len(rows), term=scale, cells=cells))
+    values[rows, columns] = np.nan
+
+
+def _faults(values: np.ndarray, recipe: Recipe) -> dict[str, np.ndarray]:
+    """Return the features that are too rare or too constant to inform subtypes, by reason."""
+    spread, n_samples = measure_spread(values), len(values)
     faults = {
         "mostly missing": spread.observed < MIN_OBSERVED_SHARE * n_samples,
         "constant": (spread.varying == 0) & (n_samples > 1),
@@ -168,7 +234,7 @@ def finish_assay(
     """Choose the features for discovery, correct for batches, and give every sample a row."""
     values, transform = data.values, data.recipe.describe()
     values[np.isnan(values)] = np.nan  # One bit pattern for every gap.
-    faults = _faults(data.spread, len(values), data.recipe)
+    faults = dict(data.faults)
     if inputs.sex_chromosomes == "exclude":
         faults = {"on a sex chromosome": links.sex != ""} | faults
     discovery = ~np.logical_or.reduce(list(faults.values()))
@@ -198,7 +264,7 @@ def finish_assay(
         if (sizes < MIN_BATCH).any():
             small = sizes.index[sizes < MIN_BATCH].astype(str)
             audit.warnings.append(note("batch_too_small", assay=name, values=small))
-    gaps = 1 - data.spread.observed.mean() / len(values)
+    gaps = sum(np.isnan(block).sum() for block in row_blocks(values)) / values.size
     code = "assay_summary_with_gaps" if gaps else "assay_summary"
     counts = {"n": len(discovery), "discovery": discovery.sum(), "gaps": gaps}
     audit.note("Assays", note(code, assay=name, term=transform, **counts))

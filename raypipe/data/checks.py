@@ -1,4 +1,4 @@
-"""Checks on a cohort's samples: duplicates, outliers, recorded sex and mislabelled assays.
+"""Checks on a cohort's samples: duplicates, outliers, and mislabelled or copied assays.
 
 Two assays of one tumour share structure. Each assay is reduced to its leading principal
 components, and the names are judged by how well those of one assay predict the other's.
@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from raypipe.data.annotation import XIST
 from raypipe.data.cohort import Assay
+from raypipe.errors import InputError
 from raypipe.io.audit import Audit
-from raypipe.notes import note
+from raypipe.notes import listing, note
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import moments, standardise
 
@@ -31,22 +31,25 @@ MAX_FEATURES = 2_000
 DUPLICATE_CORRELATION = 0.9
 OUTLIER_DEVIATIONS = 10
 OUTLIER_RATIOS = (1.5, 2.5)
+_SAME = 0.05
 _BLOCK = 1_000
 _NEIGHBOUR_CELLS, _MOST_THINNING = 4_000_000, 8
 
 
 @dataclass(frozen=True)
 class CheckedAssay:
-    """An assay, its samples in the order of its file, and X, Y or "" for each feature."""
+    """An assay, its samples in the order of its file, and X, Y or "" for each feature.
+
+    It is `placed` if no other feature can be on X or Y, or none could differ by sex.
+    """
 
     assay: Assay
     file_order: np.ndarray
     sex: np.ndarray
+    placed: bool
 
 
-def check_samples(
-    assays: Mapping[str, CheckedAssay], samples: pd.Index, sex: pd.Series | None, audit: Audit
-) -> None:
+def check_samples(assays: Mapping[str, CheckedAssay], samples: pd.Index, audit: Audit) -> None:
     """Add to the audit what is odd about the samples."""
     profiles = {}
     for name, item in assays.items():
@@ -63,15 +66,46 @@ def check_samples(
     before = len(audit.warnings)
     # Tumours with few copy-number changes are alike, and those with many are far from all others.
     screened = [name for name in profiles if not assays[name].assay.traits.alterations]
+    _require_distinct({name: profiles[name] for name in screened}, len(assays))
     for name in screened:
         _check_neighbours(name, profiles[name].sort_index(), audit)
     if not screened:
         audit.note("Checks", note("duplicates_not_checked"))
     elif len(audit.warnings) == before:
         audit.note("Checks", note("no_duplicates", assays=screened))
-    _check_sex(assays, sex, audit)
+    _check_copies(profiles, audit)
     with threadpool_limits(1):  # Threads only slow down hundreds of small factorisations.
         check_labels(profiles, audit)
+
+
+def _require_distinct(profiles: Mapping[str, pd.DataFrame], n_assays: int) -> None:
+    """Refuse a cohort most of whose samples are one sample again, in every assay."""
+    copies = [
+        profile.index[np.square(profile.to_numpy() - typical).mean(axis=1) < _SAME**2]
+        for profile in profiles.values()
+        for typical in [np.median(profile[:: max(1, len(profile) // 100)], axis=0)]
+    ]
+    most = [2 * len(names) > len(p) for names, p in zip(copies, profiles.values(), strict=True)]
+    if sum(most) == n_assays:
+        raise InputError(
+            f"In {' and '.join(profiles)}, {len(copies[0]):,} samples are identical or nearly so "
+            f"({listing(copies[0])}), which leaves too few to compare. Export the table again."
+        )
+
+
+def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
+    """Warn of an assay most of whose features are in another, under any name and scale."""
+    for a, b in combinations(profiles, 2):
+        names = profiles[a].index.intersection(profiles[b].index).sort_values()[:200]
+        if len(names) < MIN_SHARED:
+            continue
+        x, y = (standardise(profiles[name].loc[names].to_numpy()) for name in (a, b))
+        x, y = sorted((x, y), key=lambda scores: scores.shape[1])
+        alike = abs(x[:, :: max(1, x.shape[1] // 50)].T @ y) / len(names)
+        second, best = np.sort(alike, axis=1)[:, -2:].T
+        # Features that follow one strong subtype are as like many others as they are like one.
+        if np.mean((best > DUPLICATE_CORRELATION) & (1 - best <= 0.3 * (1 - second))) > 0.5:
+            audit.warnings.append(note("assay_copied", assays=[a, b]))
 
 
 def _check_neighbours(name: str, profile: pd.DataFrame, audit: Audit) -> None:
@@ -104,61 +138,6 @@ def _check_neighbours(name: str, profile: pd.DataFrame, audit: Audit) -> None:
         audit.warnings.append(
             note("outlying_samples", assay=name, n=far.sum(), samples=profile.index[far])
         )
-
-
-def _check_sex(assays: Mapping[str, CheckedAssay], sex: pd.Series | None, audit: Audit) -> None:
-    """Compare recorded sex with the leading direction of each assay's X and Y features."""
-    if sex is None:
-        audit.note("Checks", note("sex_not_recorded"))
-        return
-    checked = False
-    for name, item in assays.items():
-        known = item.assay.measured & sex.notna().to_numpy()
-        signal = _maleness(item, known) if known.sum() >= MIN_SAMPLES else None
-        if signal is None:
-            continue
-        checked = True
-        male = (sex[known] == "male").to_numpy()
-        wrong = np.where(male, signal < 0.15, signal > 0.85)
-        if wrong.any():
-            found = {"n": wrong.sum(), "total": known.sum(), "samples": sex.index[known][wrong]}
-            audit.warnings.append(note("sex_disagrees", assay=name, **found))
-        else:
-            audit.note("Checks", note("sex_agrees", assay=name))
-    if not checked:
-        audit.note("Checks", note("sex_without_signal"))
-
-
-def _maleness(item: CheckedAssay, known: np.ndarray) -> np.ndarray | None:
-    """Score samples from 0 (a typical female) to 1 (male), if they fall into two clear groups."""
-    assay, names = item.assay, pd.Index(item.assay.features)
-    if assay.traits.transcriptome:
-        # Without a table Y holds the well-known genes; with one, also many that are never on.
-        sign = (item.sex == "Y") * 1.0 - names.isin(XIST)
-    elif assay.traits.measures == "methylation":
-        sign = -1.0 * (item.sex == "X")  # The inactive X is methylated at its promoters.
-    else:
-        return None
-    if not sign.any():
-        return None
-    values = assay.values.take(np.flatnonzero(sign), axis=1)[known]
-    weight = sign[sign != 0] * np.sqrt(moments(values).variance)
-    scores = np.nan_to_num(standardise(values))
-    score = scores @ (weight * abs(weight))
-    for _ in range(5):  # Lean on the features that move together.
-        score = scores @ (score @ scores)
-        score /= max(score.std(), 1e-12)
-    ordered = np.sort(score)
-    sizes = np.arange(1, len(score))
-    low_mean = np.cumsum(ordered)[:-1] / sizes
-    high_mean = (ordered.sum() - low_mean * sizes) / sizes[::-1]
-    between = sizes * sizes[::-1] * (high_mean - low_mean) ** 2 / len(score) ** 2
-    cut = int(between.argmax()) + 1
-    # The best split of a single normal group explains 64% of its variance.
-    if between.max() <= 0.8 * score.var() + 1e-12:
-        return None
-    low, high = np.median(ordered[:cut]), np.median(ordered[cut:])
-    return (score - low) / (high - low)
 
 
 def check_labels(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:

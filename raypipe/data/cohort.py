@@ -9,6 +9,7 @@ import pandas as pd
 
 from raypipe.config.kinds import KINDS, AssayKind
 from raypipe.data.transforms import BatchEffects, Recipe
+from raypipe.storage.encoding import Axes
 from raypipe.storage.records import Parts, Record, Stored
 
 VARIANT_CLASSES = ("Nonsense", "Frameshift", "Splice site", "In-frame", "Missense", "Other")
@@ -45,6 +46,8 @@ class Assay:
     loci
         Of copy number: a row for each feature, with ``chr``, ``position`` in bases and ``arm``,
         such as 3p. What is unknown is empty or NaN.
+    aliases
+        Of features named by gene: each other name, in the input or a gene table, and its feature.
     """
 
     kind: str
@@ -58,6 +61,7 @@ class Assay:
     variants: pd.DataFrame | None = None
     territory: float | None = None
     loci: pd.DataFrame | None = None
+    aliases: dict[str, str] = field(default_factory=dict)
 
     @property
     def traits(self) -> AssayKind:
@@ -116,6 +120,11 @@ class Cohort(Record):
             assays[name] = replace(assay, values=assay.values[rows], variants=variants)
         return replace(self, samples=samples, assays=assays)
 
+    def axes(self) -> Mapping[str, Axes]:
+        """Return the samples and the features of each assay's values."""
+        assays = enumerate(self.assays.values())
+        return {f"values_{i}": {"sample": self.samples, "feature": a.features} for i, a in assays}
+
     def to_parts(self) -> Parts:
         """Return the cohort as named data frames, arrays and JSON values."""
         parts: dict[str, Any] = {"samples": self.samples, "gene_sets": self.gene_sets, "assays": []}
@@ -135,6 +144,9 @@ class Cohort(Record):
             parts[f"features_{i}"] = pd.DataFrame(
                 {"feature": assay.features, "discovery": assay.discovery}
             )
+            if assay.aliases:
+                names = {"alias": list(assay.aliases), "feature": list(assay.aliases.values())}
+                parts[f"aliases_{i}"] = pd.DataFrame(names)
             tables = {f"variants_{i}": assay.variants, f"loci_{i}": assay.loci}
             parts |= {title: table for title, table in tables.items() if table is not None}
             if assay.batch:
@@ -169,6 +181,7 @@ class Cohort(Record):
                 variants=parts.get(f"variants_{i}"),
                 territory=about.get("territory"),
                 loci=parts.get(f"loci_{i}"),
+                aliases=dict(parts[f"aliases_{i}"].to_numpy()) if f"aliases_{i}" in parts else {},
             )
         pathways: dict[str, dict[str, np.ndarray]] = {}
         start = 0

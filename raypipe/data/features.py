@@ -7,7 +7,16 @@ import pandas as pd
 
 from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import AssayInput
-from raypipe.data.annotation import Annotation, mirna_keys, read_probes, split_genes, undo_dates
+from raypipe.data.annotation import (
+    ENSEMBL,
+    Annotation,
+    GeneIndex,
+    mirna_keys,
+    read_probes,
+    spell,
+    split_genes,
+    undo_dates,
+)
 from raypipe.data.readers import read_names
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
@@ -17,21 +26,54 @@ from raypipe.notes import listing, note
 _CPG = r"(?i)^(cg\d+|ch\.\w+\.\d+[FR]|rs\d+)(?:_[TB][CO]\d+)?$"
 _REGION = r"(?i)^(?:chr)?(\d\d?|X|Y)(?:[pq](?:\d|$)|:)"
 _CONTROL = r"AFFX-|ERCC-\d{5}|__[a-z]|N_(?:unmapped|multimapping|noFeature|ambiguous)$|rs\d+$"
+_UNNAMED = ("", "?", "-", "--", "---", "NA", "N/A", "#N/A", "NAN", "nan")
+# What follows a protein's name in an antibody's: a site, a cleavage, or host and validation.
+_ANTIBODY_SUFFIX = (
+    r"(?i)(?:[-_. ]+p?[STY]\d{2,}[sty]?(?:[-_./ ]*p?[STY]?\d+[sty]?)*|[-_. ]*cleaved\w*)?"
+    r"(?:-[RMG]-[VCEQ])?$"
+)
+# Protein names that antibody panels use in place of the gene's symbol. The list is model-compiled.
+_PROTEINS = (
+    "1433BETA:YWHAB 1433EPSILON:YWHAE 1433ZETA:YWHAZ 4EBP1:EIF4EBP1 53BP1:TP53BP1 ACC:ACACA "
+    "ACC1:ACACA AKT:AKT1 AMPK:PRKAA1 AMPKALPHA:PRKAA1 ANNEXIN1:ANXA1 ANNEXINVII:ANXA7 ARAF:ARAF "
+    "BAK:BAK1 BCL2:BCL2 BCLXL:BCL2L1 BECLIN:BECN1 BETACATENIN:CTNNB1 BIM:BCL2L11 BRAF:BRAF "
+    "CASPASE3:CASP3 CASPASE7:CASP7 CASPASE8:CASP8 CAVEOLIN1:CAV1 CD20:MS4A1 CD31:PECAM1 "
+    "CD49B:ITGA2 CHK1:CHEK1 CHK2:CHEK2 CJUN:JUN CKIT:KIT CLAUDIN7:CLDN7 CMET:MET CMYC:MYC "
+    "CRAF:RAF1 CYCLINB1:CCNB1 CYCLIND1:CCND1 CYCLINE1:CCNE1 CYCLINE2:CCNE2 DJ1:PARK7 "
+    "ECADHERIN:CDH1 EIF4G:EIF4G1 ERALPHA:ESR1 ERK2:MAPK1 FIBRONECTIN:FN1 FOXO3A:FOXO3 GSK3:GSK3B "
+    "HER2:ERBB2 HER3:ERBB3 HEREGULIN:NRG1 HSP70:HSPA1A JNK:MAPK8 JNK2:MAPK9 KI67:MKI67 KU80:XRCC5 "
+    "LKB1:STK11 MAPK:MAPK1 MEK1:MAP2K1 MIG6:ERRFI1 NCADHERIN:CDH2 NFKBP65:RELA NRAS:NRAS "
+    "P16INK4A:CDKN2A P21:CDKN1A P27:CDKN1B P38:MAPK14 P38MAPK:MAPK14 P53:TP53 P70S6K:RPS6KB1 "
+    "P90RSK:RPS6KA1 PAI1:SERPINE1 PAXILLIN:PXN PCADHERIN:CDH3 PDL1:CD274 PI3KP110ALPHA:PIK3CA "
+    "PI3KP85:PIK3R1 PKCALPHA:PRKCA PKCDELTA:PRKCD PR:PGR PRAS40:AKT1S1 RAPTOR:RPTOR RB:RB1 "
+    "S6:RPS6 SHC:SHC1 SMAC:DIABLO SNAIL:SNAI1 STAT5ALPHA:STAT5A STATHMIN:STMN1 TUBERIN:TSC2 "
+    "VEGFR2:KDR YAP:YAP1 YB1:YBX1"
+)
+_PROTEIN_GENES = {name: gene for pair in _PROTEINS.split() for name, gene in [pair.split(":")]}
 
 
 @dataclass(frozen=True)
 class Links:
-    """Columns ``feature`` (a position) and ``gene``; and X, Y or "" for each feature."""
+    """Columns ``feature`` (a position) and ``gene``; and X, Y or "" for each feature.
+
+    The features are `placed` if the chromosomes of most of them are known.
+    """
 
     genes: pd.DataFrame
     sex: np.ndarray
+    placed: bool
 
 
 def naming(kind: str, names: pd.Index, annotation: Annotation) -> Naming:
     """Tell what the features of an assay stand for."""
     some, options = pd.Series(names[:: max(1, len(names) // 2_000)]), KINDS[kind].naming
-    if "antibody" in options and some.str.contains(r"\|\D").mean() > 0.5:
-        return "antibody"  # AKT1|Akt_pS473 is one of several antibodies to a gene's protein.
+    if "antibody" in options:
+        # AKT1|Akt_pS473 and Akt_pS473 are among several antibodies to one gene's protein.
+        paired = some.str.contains(r"\|\D") & ~some.str.contains(
+            rf"(?:^|\|){ENSEMBL}[.\d]*(?:$|\|[^|]*$)"
+        )
+        if (paired | (_antibody_genes(some) != some.str.partition("|")[0])).mean() > 0.02:
+            return "antibody"
     if "region" in options and some.str.match(_REGION).mean() > 0.5:
         return "region"
     if "probe" in options and (
@@ -39,6 +81,14 @@ def naming(kind: str, names: pd.Index, annotation: Annotation) -> Naming:
     ):
         return "probe"
     return options[0]
+
+
+def _antibody_genes(names: pd.Series) -> pd.Series:
+    """Return the genes before the bar, or else that of the protein which the name starts with."""
+    stems = names.str.replace(_ANTIBODY_SUFFIX, "", regex=True)
+    keys = stems.str.upper().str.replace(r"[\W_]|^X(?=\d)", "", regex=True)
+    genes = keys.map(_PROTEIN_GENES).astype(object).where(keys.isin(_PROTEIN_GENES), stems)
+    return genes.where(~names.str.contains("|", regex=False), names.str.partition("|")[0])
 
 
 def name_rows(
@@ -49,7 +99,10 @@ def name_rows(
     names = typed.str.normalize("NFC")
     if what == "gene":
         names = _as_genes(name, spec, matrix, annotation, audit)
-    unwanted = names.isin(["", "?"])
+    elif what == "antibody":
+        paired = typed.str.contains(r"\|\D")
+        names = names.where(paired, annotation.genes.resolve(typed, matrix.second_names))
+    unwanted = names.isin(_UNNAMED if what != "other" else ["", "?"])
     if what not in ("antibody", "other"):
         unwanted |= typed.str.match(_CONTROL if what == "probe" else _CONTROL.rpartition("|")[0])
     if unwanted.any():
@@ -62,7 +115,23 @@ def name_rows(
     if unwanted.all():
         cause = "is in `features`" if wanted is not None else "has a name"
         raise InputError(f"{matrix.name}: no feature {cause}. Its rows are {listing(typed, 3)}.")
-    return names[~unwanted]
+    names = names[~unwanted]
+    if not KINDS[spec.kind].binary and (repeats := names.duplicated()).any():
+        genes = sorted(set(names[repeats]))
+        audit.note(
+            "Assays", note("rows_averaged", assay=name, n=repeats.sum(), genes=listing(genes))
+        )
+    return names
+
+
+def aliases(
+    typed: pd.Index, names: pd.Series, features: pd.Series, genes: GeneIndex
+) -> dict[str, str]:
+    """Return the features under their other names: as the rows were `typed`, and in `genes`."""
+    own = names.set_axis(spell(typed[names.index]))
+    both = pd.concat([own[own.isin(features)].sort_values(), genes.other_names(features)])
+    both = both[~both.index.duplicated() & ~both.index.isin(features)]
+    return dict(sorted(both.items()))
 
 
 def _as_genes(
@@ -96,13 +165,14 @@ def _as_genes(
 def link_genes(features: pd.Series, what: Naming, annotation: Annotation, *, needed: bool) -> Links:
     """Link named features to genes. Published tables are downloaded only if `needed`."""
     positions = pd.DataFrame({"feature": np.arange(len(features))})
-    sex = pd.Series("", positions.index, object)
+    sex, placed = pd.Series("", positions.index, object), True
     if what == "probe":
         keys = features.str.replace(r"_[TB][CO]\d+$", "", regex=True)
         table = annotation.probes(keys, needed=needed)
         links = positions.assign(probe=keys).merge(table, on="probe")
-        placed = links[links["chr"].isin(["X", "Y"])]
-        sex[placed["feature"].to_numpy()] = placed["chr"].to_numpy()
+        placed = links["feature"][links["chr"] != ""].nunique() > len(features) / 2
+        on_sex = links[links["chr"].isin(["X", "Y"])]
+        sex[on_sex["feature"].to_numpy()] = on_sex["chr"].to_numpy()
     elif what == "mirna":
         keys = mirna_keys(features)
         named = bool(keys.str.match(r"(?:mir|let)-\d").any())
@@ -116,15 +186,19 @@ def link_genes(features: pd.Series, what: Naming, annotation: Annotation, *, nee
         links = positions.assign(gene="")
         chromosome = features.str.extract(_REGION, expand=False).str.upper()
         sex = chromosome.where(chromosome.isin(["X", "Y"]), "")
+    elif what == "antibody":
+        genes = _antibody_genes(features).str.split(r"[ ;,/]+")
+        links = positions.assign(gene=genes).explode("gene")
     else:
         links = positions.assign(gene=features)
     links = links[["feature"]].assign(gene=annotation.genes.resolve(links["gene"]).to_numpy())
     links = tidy_links(links[links["gene"] != ""])
-    if what in ("gene", "probe"):
+    if what in ("gene", "probe", "antibody"):
         chromosome = annotation.genes.sex_chromosome(links["gene"])
-        placed = links[chromosome != ""]
-        sex[placed["feature"].to_numpy()] = chromosome[chromosome != ""].to_numpy()
-    return Links(links, sex.to_numpy(str))
+        sex[links["feature"][chromosome != ""].to_numpy()] = chromosome[chromosome != ""].to_numpy()
+        by_gene = links["feature"][annotation.genes.placed(links["gene"])].nunique()
+        placed = by_gene > len(features) / 2 or (what == "probe" and placed)
+    return Links(links, sex.to_numpy(str), placed)
 
 
 def tidy_links(links: pd.DataFrame) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """From a study's files to a cohort, its outcomes and an audit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -10,17 +10,19 @@ from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import Inputs
 from raypipe.data import pathways, selection
 from raypipe.data.annotation import Annotation, namespace, spell
-from raypipe.data.assays import finish_assay, gather, transform_assay
+from raypipe.data.assays import RawAssay, finish_assay, gather, transform_assay
 from raypipe.data.checks import CheckedAssay, check_samples
 from raypipe.data.clinical import Clinical
 from raypipe.data.cohort import Assay, Cohort, GivenClusters, Outcomes, Signatures
-from raypipe.data.features import link_genes, name_rows, naming
+from raypipe.data.features import aliases, link_genes, name_rows, naming
 from raypipe.data.measurements import without_clinical_features
-from raypipe.data.mutations import mask_panels
+from raypipe.data.mutations import VariantMatrix, cohort_variants, mask_panels, mask_unsequenced
 from raypipe.data.outcomes import as_categories, build_outcomes, interpret, recorded_sex
 from raypipe.data.pathways import read_gene_sets
-from raypipe.data.readers import orient, read_assays
+from raypipe.data.readers import orient, read_assays, read_names
 from raypipe.data.samples import SampleIndex
+from raypipe.data.segments import SegmentMatrix, locate
+from raypipe.data.sex import check_sex, exclude_sex_linked
 from raypipe.data.transforms import require_correctable
 from raypipe.data.user_clusters import UserClusters, read_signatures
 from raypipe.errors import InputError
@@ -91,6 +93,7 @@ class _Ingestion:
     def run(self, may_lack: bool) -> Ingested:
         study, audit = self.study, self.audit
         sets = self._read_assays_and_gene_sets()
+        self._mask_unmeasured()
         columns, table = selection.match_samples(
             study, self.matrices, self.clinical, audit, self._narrow
         )
@@ -108,6 +111,8 @@ class _Ingestion:
         checked = {
             name: self._build(name, what[name], columns[name], samples, batches) for name in columns
         }
+        if study.sex_chromosomes == "exclude":
+            checked = exclude_sex_linked(checked, audit)
         assays = {name: item.assay for name, item in checked.items()}
         self._require_discovery(assays)
         try:
@@ -118,7 +123,8 @@ class _Ingestion:
             members, gene_sets = {}, {}
             audit.warnings.append(note("no_pathway_scores", cause=str(error)))
         network = self.annotation.network() if self.needs_network else None
-        check_samples(checked, samples, recorded_sex(table), audit)
+        check_samples(checked, samples, audit)
+        check_sex(checked, recorded_sex(table), audit)
         cohort = Cohort(samples.tolist(), assays, members, gene_sets, network)
         audit.sample_assays = cohort.sample_assays
         partition, signatures, names = None, None, dict[int, str]()
@@ -165,17 +171,22 @@ class _Ingestion:
         require_correctable(batches, labels, self.clinical.name)
         return batches if batches.nunique() > 1 else None
 
+    def _mask_unmeasured(self) -> None:
+        """Make gaps of the zeros that stand for samples and genes which were not sequenced."""
+        for name, matrix in self.matrices.items():
+            spec = self.study.assays[name]
+            if KINDS[spec.kind].binary:
+                sequenced = read_names(spec.sequenced, self.audit)
+                mask_unsequenced(name, spec, sequenced, matrix, self.audit)
+            mask_panels(matrix, spec.panels, spec.sample_panels, self.audit)
+
     def _require_gene_table(self, sets: pd.DataFrame | None, what: dict[str, Naming]) -> None:
         """Fetch the gene table if what must be joined is named in different ways."""
         needed = [namespace(sets["gene"])] if sets is not None and self.needs_pathways else []
         for name, matrix in self.matrices.items():
             smoothed = self.needs_network and KINDS[self.study.assays[name].kind].binary
             needed += ["symbol"] if smoothed else []
-            if (self.needs_pathways or smoothed) and what[name] not in (
-                "region",
-                "antibody",
-                "other",
-            ):
+            if (self.needs_pathways or smoothed) and what[name] in ("gene", "probe", "mirna"):
                 own = namespace(pd.Series(matrix.rows)) if what[name] == "gene" else "symbol"
                 needed.append(own)
         if len(set(needed)) > 1:
@@ -191,18 +202,20 @@ class _Ingestion:
     ) -> CheckedAssay:
         study, audit = self.study, self.audit
         spec, matrix = study.assays[name], self.matrices.pop(name)
-        mask_panels(matrix, spec.panels, spec.sample_panels, audit)
+        traits, genes = KINDS[spec.kind], self.annotation.genes
         names = name_rows(name, spec, matrix, what, self.annotation, audit)
-        any_of = KINDS[spec.kind].binary
+        columns_in_order = columns.sort_index()
         features, values = gather(
-            matrix.values, names, columns.sort_index().to_numpy(), any_of=any_of
+            matrix.values, names, columns_in_order.to_numpy(), any_of=traits.binary
         )
+        raw = RawAssay(name, matrix.name, columns_in_order.index, features, values)
+        typed, known = matrix.rows, matrix.loci if isinstance(matrix, SegmentMatrix) else None
+        variants = None
+        if isinstance(matrix, VariantMatrix):
+            variants = cohort_variants(matrix, names, columns, features)
         del matrix  # The raw values may take as much memory as all the rest.
-        if len(features) < len(names) and not any_of:
-            repeats = len(names) - len(features)
-            audit.note("Assays", note("rows_averaged", assay=name, n=repeats))
-        data = transform_assay(name, study, features, values, audit)
-        del values
+        data = transform_assay(raw, study, batches, audit)
+        del raw, values
         try:
             links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
         except Unavailable as error:
@@ -211,10 +224,17 @@ class _Ingestion:
             # Low coverage elsewhere would make the download pointless, so it is reported first.
             self.unavailable[name] = error
             links = link_genes(data.features, "region", self.annotation, needed=False)
-        if study.sex_chromosomes == "exclude":
-            _report_sex_coverage(name, what, self.annotation, links.genes.empty, audit)
-        assay = finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit)
-        return CheckedAssay(assay, samples.get_indexer(columns.index), links.sex)
+        if study.sex_chromosomes == "exclude" and what == "gene" and not genes.tables:
+            audit.note("Checks", note("no_gene_table", assay=name))
+        assay = replace(
+            finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit),
+            variants=variants,
+            territory=spec.territory,
+            loci=locate(data.features, genes, known) if traits.segmented else None,
+            aliases=aliases(typed, names, data.features, genes) if what == "gene" else {},
+        )
+        placed = links.placed or traits.binary
+        return CheckedAssay(assay, samples.get_indexer(columns.index), links.sex, placed)
 
     def _require_discovery(self, assays: dict[str, Assay]) -> None:
         idle = [name for name, assay in assays.items() if not assay.discovery.any()]
@@ -236,16 +256,7 @@ class _Ingestion:
             pathways.require_named(assays, sets, self.unavailable)
         for error in self.unavailable.values():
             raise error
-        members = pathways.map_pathways(assays, sets, self.audit)
+        members = pathways.map_pathways(assays, sets, self.annotation.genes.names, self.audit)
         if self.needs_pathways:
             pathways.require_coverage(assays, members, sets, samples, self.audit)
         return members, {str(name): genes.tolist() for name, genes in sets.groupby("set")["gene"]}
-
-
-def _report_sex_coverage(
-    name: str, what: Naming, annotation: Annotation, unlinked: bool, audit: Audit
-) -> None:
-    if what == "probe" and unlinked:
-        audit.warnings.append(note("sex_probes_unknown", assay=name))
-    elif what == "gene" and not annotation.genes.tables:
-        audit.note("Checks", note("no_gene_table", assay=name))

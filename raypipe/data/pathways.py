@@ -84,16 +84,23 @@ class LowCoverage(InputError):
     """Too little of the cohort maps to pathways for PathME."""
 
 
-def map_pathways(assays: Mapping[str, Assay], sets: pd.DataFrame, audit: Audit) -> Pathways:
-    """Return the pathways that have enough features, each distinct one once."""
+def map_pathways(
+    assays: Mapping[str, Assay], sets: pd.DataFrame, known: pd.Index, audit: Audit
+) -> Pathways:
+    """Return the pathways that have enough features, each distinct one once.
+
+    `known` are the names in the gene tables, if there are any.
+    """
     found: Pathways = {}
     for name, assay in assays.items():
         members = _members(assay, sets)
         for pathway, features in members.groupby("set")["feature"]:
             found.setdefault(str(pathway), {})[name] = features.to_numpy(np.int64)
-        linked = assay.discovery[assay.genes["feature"].unique()].sum()
+        genuine = assay.genes["gene"].isin(known) | assay.genes["gene"].isin(sets["gene"])
+        linked = assay.discovery[assay.genes["feature"][genuine].unique()].sum()
         counts = {"n": assay.discovery.sum(), "in_sets": members["feature"].nunique()}
-        audit.note("Pathways", note("assay_coverage", assay=name, linked=linked, **counts))
+        code = "assay_coverage" if len(known) else "assay_coverage_without_table"
+        audit.note("Pathways", note(code, assay=name, linked=linked, **counts))
 
     def size(members: dict[str, np.ndarray]) -> int:
         # Targets alone do not make a pathway, unless there is nothing else.

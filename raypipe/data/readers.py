@@ -187,13 +187,17 @@ def read_assay(
     def by_columns(table: Table, sequenced: Sequence[str] = ()) -> Matrix | None:
         if traits.segmented and segments.is_segments(table):
             return segments.read_segments(
-                table, annotation, genome=spec.genome, needs_genes=needs_genes
+                table,
+                annotation,
+                genome=spec.genome,
+                needs_genes=needs_genes,
+                unlisted=spec.unlisted,
             )
         if (long := _long_columns(table, spec)) is not None:
             return _read_long(name, spec, table, long)
         if traits.binary and (mutations.is_long(table) or extension == ".maf"):
             listed = [*sequenced, *(read_names(spec.sequenced, audit) or [])]
-            return mutations.read_maf(table, listed)
+            return mutations.read_maf(table, listed, spec.variants)
         if mutations.is_long(table):
             raise InputError(
                 f"{table.name}: it has a row for each sample and gene, but which of its columns "

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from raypipe.config.kinds import KINDS
+from raypipe.data.scales import LARGEST_LOG, row_quantiles, thin, zeros_are_undetected
 from raypipe.errors import InputError
 from raypipe.notes import listing
 from raypipe.stats.ranks import match_quantiles
@@ -17,19 +18,12 @@ MIN_DEPTH_FEATURES = 100
 MAX_QUANTILE_GAPS = 0.2
 MAX_QUANTILE_AXIS = 0.1
 BETA_MARGIN = 0.01
-LARGEST_LOG = 50
-RANGES = {
-    "counts": (0, np.inf),
-    "tpm": (0, np.inf),
-    "linear": (0, np.inf),
-    "copies": (0, np.inf),
-    "beta": (-0.05, 1.05),
-    "percent": (-0.05, 100),
-}
 MIN_BATCH = 3
+MAX_ERASED_SHARE = 0.5
 # A batch's variance is shrunk towards the pooled one as if by this many more samples.
 _PRIOR_SAMPLES = 20
 _KNOTS = 1_001
+_FEW_GAPS = 0.02
 
 
 @dataclass(frozen=True)
@@ -50,6 +44,11 @@ class Recipe:
         Whether each sample's mean is subtracted instead.
     n_features
         How many features the depth, the ranks and the mean counted, where that was recorded.
+    zeros_undetected
+        Whether a 0 is a gap.
+    reference
+        The usual value of each feature that is nearly always detected, and None for the others.
+        Each sample is moved so that its median difference from these is 0. Empty for no move.
     """
 
     scale: str = "none"
@@ -58,6 +57,8 @@ class Recipe:
     quantiles: list[float] = field(default_factory=list)
     centred: bool = False
     n_features: int | None = None
+    zeros_undetected: bool = False
+    reference: list[float | None] = field(default_factory=list)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Return raw values, shape ``(n_samples, n_features)``, transformed.
@@ -76,8 +77,18 @@ class Recipe:
                 block[:] = match_quantiles(block, np.array(self.quantiles))
             if self.centred:
                 block[:] = _less_row_means(block)
+        self.match_reference(values)
+
+    def match_reference(self, values: np.ndarray) -> None:
+        """Move each sample of transformed values to the level of `reference`, in place."""
+        usual = np.array(self.reference, np.float32)
+        anchors = np.flatnonzero(~np.isnan(usual))
+        for block in row_blocks(values) if len(anchors) else ():
+            block -= np.nan_to_num(row_quantiles(block[:, anchors] - usual[anchors], [0.5]).T)
 
     def _rescale(self, values: np.ndarray) -> np.ndarray:
+        if self.zeros_undetected:
+            values = np.where(values == 0, np.nan, values)
         if self.depth is not None:
             totals = np.nansum(values, axis=1, keepdims=True, dtype=np.float64)
             values = values * (self.depth / np.maximum(totals, 1)).astype(np.float32)
@@ -103,7 +114,7 @@ class Recipe:
         words = {
             "counts": f"counts, {depth}{log}",
             "tpm": f"TPM, {log}",
-            "linear": f"linear values such as TPM, {log}",
+            "linear": f"linear values, {depth}{log}",
             "intensity": f"raw intensities, generalised log2 with background {self.offset:.3g}",
             "beta": "beta values, converted to M values",
             "percent": "per cent methylated, converted to M values",
@@ -114,84 +125,147 @@ class Recipe:
             "m": "M values, as given",
             "none": "values as given",
         }[self.scale]
+        words += ", zeros taken as not detected" if self.zeros_undetected else ""
+        if self.reference:
+            return f"{words}, median-normalised on the well-detected features"
         if self.centred:
             return f"{words}, centred within each sample"
         return words + (", quantile-normalised within each sample" if self.quantiles else "")
 
 
-def _thin(values: np.ndarray) -> np.ndarray:
-    """Return an even spread of samples and features, enough to judge a distribution."""
-    return values[:: max(1, len(values) // 100), :: max(1, values.shape[1] // 5_000)]
+def fit_recipe(
+    values: np.ndarray, kind: str, scale: str, normalize: str = "auto", *, cut: bool = False
+) -> Recipe:
+    """Choose and freeze the transform of raw values, shape ``(n_samples, n_features)``.
 
-
-def guess_scale(values: np.ndarray, kind: str) -> str:
-    """Tell the scale of an assay, shape ``(n_samples, n_features)``, from its values."""
-    measures = KINDS[kind].measures
-    if measures == "mutation":
-        return "binary"
-    low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
-    spread = _thin(values)
-    seen = spread[~np.isnan(spread)].astype(np.float64)
-    if not len(seen):
-        return "none"
-    q01, median, q99 = np.quantile(seen, [0.01, 0.5, 0.99])
-    skewed = q99 - median > 5 * (median - q01)
-    if measures == "copy_number":
-        return "copies" if low >= 0 and 1.5 <= median <= 5 else "none"
-    if measures == "methylation":
-        if low >= -0.05 and high <= 100:
-            return "beta" if high <= 1.05 else "percent" if high > 20 else "none"
-        return "zscore" if _centred(spread) else "m"
-    if low < 0:
-        if _centred(spread):
-            return "zscore"
-        if q99 > LARGEST_LOG and skewed:
-            return "intensity"
-    elif measures == "unknown":
-        return "linear" if high > LARGEST_LOG and skewed and median > 0 else "none"
-    elif high > LARGEST_LOG:
-        return "counts" if (seen == np.round(seen)).mean() > 0.99 else "linear"
-    elif (seen > 0).any():
-        top, bulk = np.quantile(seen[seen > 0], [0.999, 0.9])
-        if top > 8 * bulk:  # No logarithm has such a tail.
-            return "linear"
-    return "none" if measures == "unknown" else "log"
-
-
-def _centred(values: np.ndarray) -> bool:
-    """Tell whether most features have a mean near zero."""
-    counts, mean, variance = moments(values)
-    return bool(np.median((abs(mean) - 0.3 * np.sqrt(variance))[counts > 0]) < 0)
-
-
-def fit_recipe(values: np.ndarray, kind: str, scale: str, normalize: str = "auto") -> Recipe:
-    """Choose and freeze the transform of raw values, shape ``(n_samples, n_features)``."""
-    spread, n_features = _thin(values), values.shape[1]
-    recipe = Recipe(scale, n_features=n_features)
+    If the assay will be `cut` to fewer features, a recipe has a depth or a reference, not both.
+    """
+    spread, n_features = thin(values), values.shape[1]
+    zeros = zeros_are_undetected(values, kind, scale)
+    recipe = Recipe(scale, n_features=n_features, zeros_undetected=zeros)
     if scale == "intensity" and (spread < 0).any():
         recipe = replace(recipe, offset=float(np.median(-spread[spread < 0])))
     elif scale == "linear" and 0 < np.fmax.reduce(spread, axis=None) <= LARGEST_LOG:
         recipe = replace(recipe, offset=float(np.quantile(spread[spread > 0], 0.1)))
-    elif scale == "counts" and n_features >= MIN_DEPTH_FEATURES:
+
+    raw = values[:: max(1, len(values) // 100)]
+    automatic = normalize == "auto" and KINDS[kind].abundance and scale != "none"
+    if n_features >= MIN_DEPTH_FEATURES and (
+        scale == "counts" or (automatic and scale == "linear" and _varies_in_depth(recipe, raw))
+    ):
         totals = [np.nansum(block, axis=1, dtype=np.float64) for block in row_blocks(values)]
         recipe = replace(recipe, depth=float(np.median(np.concatenate(totals))))
+    if normalize != "quantile" and not (automatic and n_features >= MIN_DEPTH_FEATURES):
+        return recipe
 
-    sound = (
-        KINDS[kind].abundance
-        and n_features >= MIN_QUANTILE_FEATURES
-        and np.isnan(spread).mean() <= MAX_QUANTILE_GAPS
+    some, wide = recipe.apply(raw), n_features >= MIN_QUANTILE_FEATURES
+    centred = replace(recipe, centred=True)
+    levelled = centred if cut and recipe.depth else replace(recipe, reference=_reference(some))
+    if automatic and not wide:
+        return levelled if scale != "zscore" and _levels_differ(some) else recipe
+    if automatic and _has_uneven_gaps(some):
+        return levelled  # Ranks among the detected features would follow the detection rate.
+    knots = row_quantiles(some, np.linspace(0, 1, _KNOTS))
+    quantiles = moments(knots.T).mean
+    if automatic and _leading_share(some, quantiles) > MAX_QUANTILE_AXIS:
+        # Giving all samples one spread would press both ends of that axis into false modes.
+        return levelled if np.mean((raw == 0) | np.isnan(raw)) > _FEW_GAPS else centred
+    return replace(recipe, quantiles=quantiles.tolist())
+
+
+def _anchors(values: np.ndarray) -> np.ndarray:
+    """Return the more abundant half of the features that most samples have."""
+    counts, mean, _ = moments(values)
+    usable = counts >= max(3, np.median(counts))
+    return usable & (mean >= np.median(mean[usable])) if usable.any() else usable
+
+
+def _reference(values: np.ndarray) -> list[float | None]:
+    means = moments(values).mean.round(4).astype(object)
+    means[~_anchors(values)] = None
+    return means.tolist()
+
+
+def _residuals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the anchors less their means, with gaps at 0, and each sample's median of them."""
+    residuals = values[:, _anchors(values)]
+    residuals = residuals - moments(residuals).mean
+    if not residuals.size:
+        return residuals, np.zeros(len(values))
+    level = np.nan_to_num(row_quantiles(residuals, [0.5])[0])
+    return np.nan_to_num(residuals), level - level.mean()
+
+
+def _varies_in_depth(recipe: Recipe, raw: np.ndarray) -> bool:
+    """Tell estimated counts, whose features rise and fall with their total, from TPM."""
+    totals = raw.sum(axis=1, dtype=np.float64)
+    if recipe.zeros_undetected or not (totals > 1_000).all():
+        return False
+    level, depth = _residuals(recipe.apply(thin(raw)))[1], np.log2(totals)
+    return bool(depth.std() > 0.1 and (level - depth).var() < level.var() / 2)
+
+
+def _levels_differ(values: np.ndarray) -> bool:
+    """Tell whether samples differ by a shift that all features share, as depth or loading gives."""
+    residuals, level = _residuals(values)
+    if not residuals.size or level.var() <= 0.03 * np.median(residuals.var(axis=0)):
+        return False
+    slopes = level @ residuals / (level @ level)
+    by_chance = (residuals - np.outer(level, slopes)).var() / (level @ level)
+    return bool(slopes.var() - 1.5 * by_chance < 0.25)
+
+
+def _has_uneven_gaps(values: np.ndarray) -> bool:
+    """Tell whether gaps are many, or commoner among the faint features."""
+    counts, mean, _ = moments(values)
+    gaps = 1 - counts[counts > 0][np.argsort(mean[counts > 0], kind="stable")] / len(values)
+    faint, _, abundant = np.array_split(gaps, 3)
+    return bool(gaps.mean() > MAX_QUANTILE_GAPS or faint.mean() - abundant.mean() > _FEW_GAPS)
+
+
+def faint_features(values: np.ndarray, kind: str, recipe: Recipe) -> np.ndarray:
+    """Return the features of raw values whose detection follows the samples' detection rate.
+
+    The features are put in bins by their level where they are detected. A bin is too faint if the
+    tenth of the samples that detect least miss more of it than the better half do, by more than
+    they do among the abundant features. A gap, a zero and an imputed floor are all misses.
+    """
+    traits, (n, width) = KINDS[kind], values.shape
+    faint, spread = np.zeros(width, bool), thin(values)
+    if not traits.abundance or n < 10 or width < MIN_DEPTH_FEATURES:
+        return faint
+    floor = np.fmin.reduce(spread, axis=None)
+    floor = floor if floor == 0 or traits.detection_limit else -np.inf
+    if np.mean(spread > floor) > 1 - _FEW_GAPS / 2:
+        return faint
+    rate, counts, totals = [], np.zeros(width), np.zeros(width)
+    for block in row_blocks(values):
+        seen = block > floor
+        rate.append(seen.sum(axis=1))
+        counts += seen.sum(axis=0)
+        totals += block.sum(axis=0, where=seen, dtype=np.float64)
+    ranked = np.argsort(np.concatenate(rate), kind="stable")
+    poor, good = (
+        1 - (values[rows[:: max(1, len(rows) // 200)]] > floor).mean(axis=0)
+        for rows in (ranked[: max(3, n // 10)], ranked[n // 2 :])
     )
-    if normalize == "quantile" or (normalize == "auto" and sound and scale != "none"):
-        some = recipe.apply(values[:: max(1, len(values) // 100)])
-        ordered = np.sort(some, axis=1)
-        last = (~np.isnan(ordered)).sum(axis=1, keepdims=True) - 1
-        knots = np.rint(last * np.linspace(0, 1, _KNOTS)).astype(np.intp)
-        quantiles = np.take_along_axis(ordered, knots, axis=1).mean(axis=0, dtype=np.float64)
-        if normalize == "auto" and _leading_share(some, quantiles) > MAX_QUANTILE_AXIS:
-            # Giving all samples one spread would press both ends of that axis into false modes.
-            return replace(recipe, centred=True)
-        recipe = replace(recipe, quantiles=quantiles.tolist())
-    return recipe
+    order = np.flatnonzero(counts)
+    order = order[np.argsort(totals[order] / counts[order], kind="stable")]
+    if len(order) < MIN_DEPTH_FEATURES / 2:
+        return faint
+    abundant = order[3 * len(order) // 4 :]
+    bins = np.array_split(order[: -len(abundant)], np.clip(len(order) // 70, 3, 15))
+    missed = np.array([poor[at].mean() for at in bins])
+    excess = missed - [good[at].mean() for at in bins] - (poor - good)[abundant].mean()
+    worst = last = int(excess.argmax())
+    # Where the depth is gone from the values, what a sample lacks is mostly its biology.
+    limit = 0.1 if traits.detection_limit or recipe.depth else 0.5
+    # Genes that a subtype switches off are no detection limit: fainter ones would be missed too.
+    if excess[worst] > limit and missed[: worst + 1].min() >= missed[worst] / 2:
+        while last + 1 < len(bins) and excess[last + 1] > 0.05:
+            last += 1
+        faint[np.concatenate(bins[: last + 1])] = True
+    return faint & (counts < n)
 
 
 def _less_row_means(values: np.ndarray) -> np.ndarray:
@@ -200,7 +274,7 @@ def _less_row_means(values: np.ndarray) -> np.ndarray:
 
 def _leading_share(values: np.ndarray, quantiles: np.ndarray) -> float:
     """Return the share of the normalised samples' spread by which their main axis stands out."""
-    within = _less_row_means(match_quantiles(np.ascontiguousarray(_thin(values)), quantiles))
+    within = _less_row_means(match_quantiles(np.ascontiguousarray(thin(values)), quantiles))
     between = np.nan_to_num(_less_row_means(within.T))
     variances = np.linalg.eigvalsh(between.T @ between)
     return (variances[-1] - np.median(variances)) / max(np.nansum(within**2), 1e-12)
@@ -241,7 +315,7 @@ def fit_batch_effects(values: np.ndarray, batches: np.ndarray) -> BatchEffects:
 
 
 def require_correctable(batches: pd.Series, known: pd.DataFrame, source: str) -> None:
-    """Refuse batches that are unknown, tiny, or the same thing as one of the `known` classes."""
+    """Refuse batches that are unknown, tiny, or much the same thing as a `known` class."""
     start = f"{source}: the batch column {batches.name!r}"
     if batches.isna().any():
         raise InputError(
@@ -257,8 +331,18 @@ def require_correctable(batches: pd.Series, known: pd.DataFrame, source: str) ->
         )
     for label, classes in known.items():
         table = pd.crosstab(batches, classes)
-        if table.shape[1] > 1 and ((table > 0).sum(axis=1) <= 1).all():
+        if table.shape[1] < 2:
+            continue
+        # The share of a class's difference from the rest that the correction removes is the R² of
+        # its indicator on the batches. It is adjusted, since many batches explain much by chance.
+        n, sizes, members = table.to_numpy().sum(), table.sum(axis=1), table.sum()
+        by_chance = members**2 / n
+        explained = ((table**2).div(sizes, axis=0).sum() - by_chance) / (members - by_chance)
+        erased = 1 - (1 - explained) * (n - 1) / max(n - len(table), 1)
+        erased = erased[(members >= 5) | ((table > 0).sum(axis=1) <= 1).all()]
+        if (erased > MAX_ERASED_SHARE).any():
             raise InputError(
-                f"{start} is confounded with {label!r}: each batch holds one class only, so a "
-                "correction would erase the difference between the classes. Remove `batch`."
+                f"{start} is confounded with {label!r}: a correction would erase "
+                f"{erased.max():.0%} of what sets the class {erased.idxmax()!r} apart. Remove "
+                f"`batch`, or take {label!r} out of `labels` to correct all the same."
             )

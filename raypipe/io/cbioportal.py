@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 import fsspec
+import numpy as np
 
 from raypipe.errors import InputError
 from raypipe.io import files
-from raypipe.io.tables import open_table, read_table
+from raypipe.io.numbers import is_number
+from raypipe.io.tables import find_column, open_table, read_columns, read_table
 
 # For each kind: cBioPortal's alteration type, and its data types from the best to the worst.
 _PROFILES = {
@@ -21,6 +23,9 @@ _PROFILES = {
         ["LOG2-VALUE", "CONTINUOUS", "DISCRETE", "DISCRETE_LONG", "SEG"],
     ),
 }
+_LONG = ("MAF", "SEG", "DISCRETE_LONG")
+_SAMPLE = ("Tumor_Sample_Barcode", "sample_id", "id", "sample")
+_NEARLY_ALL = 0.8
 Meta = dict[str, str]
 
 
@@ -41,6 +46,34 @@ def _kind_of(meta: Meta) -> str | None:
     else:
         kind = next((kind for kind, (own, _) in _PROFILES.items() if own == alteration), "")
     return kind if kind and meta.get("datatype") in _PROFILES[kind][1] else None
+
+
+def _count_samples(uri: str, datatype: str) -> int:
+    """Count the samples of a profile. A column with no number in its first rows is none."""
+    try:
+        with open_table(uri) as table:
+            if datatype in _LONG:
+                return read_columns(table, {"id": _SAMPLE}, required=["id"])["id"].nunique()
+            block = next(table.blocks(True))
+            filled = is_number(block.cells[: 50 * block.width]).reshape(-1, block.width).any(axis=0)
+            return int(np.sum(filled)) - bool(find_column(table.columns, ["Entrez_Gene_Id"]))
+    except (InputError, StopIteration):  # Such as a Git LFS pointer in place of the file.
+        return 0
+
+
+def _best(candidates: list[Meta], datatypes: list[str], folder: str, sizes: dict[str, int]) -> Meta:
+    """Of the profiles that cover nearly as many samples as any, take the best data type."""
+    if len(candidates) == 1:
+        return candidates[0]
+    counts = [
+        _count_samples(files.join(folder, m["data_filename"]), m["datatype"]) for m in candidates
+    ]
+    order = [*datatypes, "LIMIT-VALUE"]
+    ranks = [
+        (n < _NEARLY_ALL * max(counts), order.index(m["datatype"]), -n, -sizes[m["data_filename"]])
+        for m, n in zip(candidates, counts, strict=True)
+    ]
+    return candidates[ranks.index(min(ranks))]
 
 
 def describe_folder(folder: str) -> dict[str, Any]:
@@ -67,11 +100,8 @@ def describe_folder(folder: str) -> dict[str, Any]:
     study: dict[str, Any] = {"assays": {}}
     profiles = {}
     for kind, (_, datatypes) in _PROFILES.items():
-        order = [*datatypes, "LIMIT-VALUE"]
         if candidates := [meta for meta in described if _kind_of(meta) == kind]:
-            profiles[kind] = meta = min(
-                candidates, key=lambda m: (order.index(m["datatype"]), -sizes[m["data_filename"]])
-            )
+            profiles[kind] = meta = _best(candidates, datatypes, folder, sizes)
             study["assays"][kind] = {
                 "path": meta["data_filename"],
                 "orientation": "features_in_rows",
@@ -84,17 +114,18 @@ def describe_folder(folder: str) -> dict[str, Any]:
         for cases in metas(r"case_lists/[^.]"):
             if cases.get("stable_id", "").endswith("_sequenced"):
                 mutations["sequenced"] = cases.get("case_list_ids", "").split()
-        panels = metas(r"(data_)?gene_panel_(?!matrix)")
-        mutations["panels"] = {
-            p["stable_id"]: p["gene_list"].split()
-            for p in panels
-            if p.keys() >= {"stable_id", "gene_list"}
-        }
-        for name in of_type("GENE_PANEL_MATRIX"):
-            table = read_table(files.join(folder, name))
-            if (profile := profiles["mutations"].get("stable_id")) in table:
-                used = table[~table[profile].isin(["NA", "", "WES", "WXS", "WGS", "WXS/WGS"])]
-                mutations["sample_panels"] = dict(zip(used.iloc[:, 0], used[profile], strict=True))
+    panels = {
+        panel["stable_id"]: panel["gene_list"].split()
+        for panel in metas(r"([^/]*/)?(data_)?gene_panel_(?!matrix)")
+        if panel.keys() >= {"stable_id", "gene_list"}
+    }
+    for name in of_type("GENE_PANEL_MATRIX"):
+        table = read_table(files.join(folder, name))
+        for kind, meta in profiles.items():
+            # A discrete call of 0 is also written for a gene that the panel does not cover.
+            if meta["datatype"] in ("MAF", "DISCRETE") and meta.get("stable_id") in table:
+                used = dict(zip(table.iloc[:, 0], table[meta["stable_id"]], strict=True))
+                study["assays"][kind] |= {"panels": panels, "sample_panels": used}
 
     study["clinical"] = of_type("SAMPLE_ATTRIBUTES") + of_type("PATIENT_ATTRIBUTES")
     columns = []

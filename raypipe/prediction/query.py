@@ -22,8 +22,9 @@ from raypipe.data.mutations import mask_panels
 from raypipe.data.outcomes import build_outcomes
 from raypipe.data.readers import orient, read_assays
 from raypipe.data.samples import loose_keys
+from raypipe.data.scales import RANGES
 from raypipe.data.selection import match_samples
-from raypipe.data.transforms import ABUNDANCES, RANGES, BatchEffects, Recipe
+from raypipe.data.transforms import ABUNDANCES, BatchEffects, Recipe
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.files import Source

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from raypipe.data.checks import _agreement
+from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.notes import note
 
@@ -70,6 +71,23 @@ def test_duplicates_and_outliers_are_named(simulation, ingest):
 
     assert "duplicates: P05 and again." in duplicates
     assert "far from all others: junk." in outliers
+
+
+def test_an_assay_that_copies_another_is_named(simulation, ingest):
+    logs = np.log(simulation.expression[:100] + 1)
+    renamed = logs.set_axis([f"protein{i}" for i in range(100)])
+
+    (warning,) = ingest({"expression": simulation.expression, "protein": renamed}).audit.warnings
+
+    assert "expression and protein hold the same measurements" in str(warning)
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-4])
+def test_a_cohort_of_copies_is_refused(matrix, ingest, jitter):
+    frame = jitter * matrix(50, 30) + matrix(50, 3, seed=1).to_numpy()[:, [0] * 28 + [1, 2]]
+
+    with pytest.raises(InputError, match="In expression, 28 samples are identical or nearly so"):
+        ingest(frame)
 
 
 def test_wrongly_recorded_sex_is_named(simulation, warnings_with):

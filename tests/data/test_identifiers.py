@@ -27,6 +27,9 @@ GENES = pd.DataFrame(
         "?|7157": "TP53",
         "P53|7157": "TP53",
         "ENSG00000000001.2|NEW1": "NEW1",
+        "7157|TP53": "TP53",
+        "TP53_7157": "TP53",
+        "TP53_12": "TP53_12",
         "A2BP1": "RBFOX1",
         "2-Sep": "SEPTIN2",
         "Sep-02": "SEPTIN2",
@@ -40,6 +43,63 @@ GENES = pd.DataFrame(
 )
 def test_genes_get_one_spelling(typed, symbol):
     assert GeneIndex([GENES]).resolve([typed]).tolist() == [symbol]
+
+
+@pytest.mark.parametrize("tables", [[], [GENES]])
+def test_a_symbol_joined_to_its_id_is_that_gene(tables):
+    names = "TP53 (7157),TP53(7157),TP53..7157.,TP53 (Unknown),TP53 [ID],TP53_ID,TP53.ID.4,ID_TP53"
+    names += ",ID.18_TP53,ID.4.TP53,ID:TP53,ID TP53,ID (TP53),ID.4_PAR_Y_TP53"
+
+    genes = GeneIndex(tables).resolve(names.replace("ID", "ENSG00000141510").split(","))
+
+    assert genes.tolist() == ["TP53"] * 14
+    assert GeneIndex(tables).resolve(["ENSG00000000007.4_PAR_Y"]).tolist() == ["ENSG00000000007"]
+
+
+def test_antibodies_stay_apart_and_reach_their_genes(matrix, ingest):
+    genes = {
+        "AKT1": "AKT1",
+        "AKT1|Akt_pS473": "AKT1",
+        "AKT1 AKT2|Akt_pT308": "AKT1 AKT2",
+        "HER2_pY1248-R-C": "ERBB2",
+        "E-CADHERIN": "CDH1",
+        "EGFR_pY1068": "EGFR",
+        "MYSTERY": "MYSTERY",
+    }
+    table = pd.DataFrame({"symbol": ["AKT1", "AKT2", "ERBB2", "CDH1", "EGFR"]})
+
+    read = ingest(
+        {"protein": matrix(list(genes))}, gene_sets={"set": ["AKT1"]}, annotation={"genes": table}
+    )
+
+    assay = read.cohort.assays["protein"]
+    found = assay.genes.groupby("feature")["gene"].agg(" ".join)
+    assert dict(zip(assay.features, found, strict=True)) == genes
+    assert any("6 map to a known gene and 3 lie in a" in line for line in read.audit.lines())
+
+
+def test_refuted_and_foreign_targets_are_not_targets(matrix, ingest):
+    targets = pd.DataFrame(
+        [
+            ("hsa-miR-21-5p", "PTEN", "Functional MTI"),
+            ("hsa-miR-21-5p", "MYC", "Functional MTI (Weak)"),
+            ("hsa-miR-21-5p", "APC", "Non-Functional MTI (Weak)"),
+            ("mmu-miR-21-5p", "Egfr", "Functional MTI"),
+        ],
+        columns=["miRNA", "Target Gene", "Support Type"],
+    )
+
+    read = ingest({"mirna": matrix(["hsa-mir-21"])}, annotation={"mirna_targets": targets})
+
+    assert read.cohort.assays["mirna"].genes["gene"].tolist() == ["MYC", "PTEN"]
+
+
+def test_a_feature_keeps_its_other_names_and_its_repeats_are_named(matrix, ingest):
+    read = ingest(matrix(["7157", "TP53 (7157)", "MYC"]), annotation={"genes": GENES})
+
+    aliases = read.cohort.assays["expression"].aliases
+    assert aliases == dict.fromkeys(["7157", "ENSG00000141510", "TP53 (7157)"], "TP53")
+    assert any("were averaged in: TP53." in line for line in read.audit.lines())
 
 
 def test_a_second_table_supplies_the_symbols_of_its_time():

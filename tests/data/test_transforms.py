@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 from scipy.stats import rankdata
 
-from raypipe.data.transforms import Recipe, fit_recipe, guess_scale
+from raypipe.data.scales import guess_scale
+from raypipe.data.transforms import Recipe, fit_recipe
 from raypipe.errors import InputError
 
 RNG = np.random.default_rng(0)
@@ -110,6 +111,7 @@ def test_a_batch_shift_is_removed_and_the_biology_kept(plates, ingest, table_of)
     ("plate", "message"),
     [
         ([1, 2] * 20, "confounded with 'type'"),
+        ([1, 2] * 18 + [2, 1] * 2, "would erase 63% of what sets the class"),
         ([None] + [1] * 19 + [2] * 20, "no value for P00"),
         (range(40), "fewer than 3 samples"),
     ],
