@@ -1,5 +1,5 @@
 # An autoscaling Ray cluster on AWS. docs/cluster.md goes from here to a submitted job.
-# Replace the security group, and the region if need be, then run `ray up cluster.yaml`.
+# Replace the security group and the image, and the region if need be, then run `ray up cluster.yaml`.
 cluster_name: raypipe
 auth_mode: token
 max_workers: 34
@@ -28,7 +28,8 @@ available_node_types:
     node_config:
       InstanceType: m7i.xlarge
       <<: &every_node
-        ImageId: latest_dlami
+        # torch needs NVIDIA's driver 580 or later, which Ray's default image lacks.
+        ImageId: ami-REPLACE-ME
         # Without a group of your own, Ray makes one that opens SSH to every address.
         SecurityGroupIds: [sg-REPLACE-ME]
         MetadataOptions: {HttpTokens: required}
@@ -66,7 +67,9 @@ rsync_exclude: ["**/__pycache__"]
 initialization_commands: []
 setup_commands:
   - nvidia-smi || pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-  - pip install -c ~/raypipe/constraints.txt ~/raypipe
+  - pip install -c ~/raypipe/constraints.txt ~/"raypipe[aws]"
+  # A GPU node whose card torch cannot use fails here, and is not paid for in silence.
+  - if nvidia-smi; then python -c "import torch; torch.ones(1, device='cuda').sum().item()"; fi
 head_setup_commands: []
 worker_setup_commands: []
 

@@ -1,6 +1,15 @@
-# A refresh every night at 02:30, in one pod with a Ray of its own. It needs no KubeRay, whose
+# A refresh every night at 02:30, in one pod. It needs no KubeRay, whose
 # RayCronJob is alpha and lets runs overlap.
 # Replace the image and the two URIs, then run `kubectl apply -f jobs/cronjob.yaml`.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: raypipe-cache  # Reference tables are downloaded once, not every night.
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 2Gi}
+---
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -22,12 +31,14 @@ spec:
         spec:
           restartPolicy: Never
           automountServiceAccountToken: false
+          securityContext: {fsGroup: 100}  # The group of the image's user, who writes the cache.
           containers:
             - name: refresh
               image: REGISTRY/raypipe:0.2.0
               command: [raypipe, refresh, "s3://BUCKET/study.yaml", --out, "s3://BUCKET/out"]
               env:
                 - {name: PYTHONUNBUFFERED, value: "1"}
+                - {name: RAYPIPE_CACHE, value: /cache}
               envFrom:
                 - secretRef: {name: raypipe-s3, optional: true}
               resources:
@@ -35,6 +46,9 @@ spec:
                 limits: {cpu: "8", memory: 16Gi}
               volumeMounts:
                 - {name: object-store, mountPath: /dev/shm}
+                - {name: cache, mountPath: /cache}
           volumes:
             - name: object-store
               emptyDir: {medium: Memory}
+            - name: cache
+              persistentVolumeClaim: {claimName: raypipe-cache}

@@ -16,6 +16,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from typer.main import get_command
 
 from raypipe.cli import app
+from raypipe.io.reference import CACHE_VARIABLE
 from tests.support.processes import BIN
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,7 @@ def test_the_aws_cluster_meets_rays_schema_and_is_closed_to_the_world():
     assert all((ROOT / path).exists() for path in config["file_mounts"].values())
     for name, group in whole["available_node_types"].items():
         assert group["node_config"]["SecurityGroupIds"]
+        assert group["node_config"]["ImageId"].startswith("ami-")  # Ray's own is too old for torch.
         assert group.get("min_workers", 0) == 0
         assert ("InstanceMarketOptions" in group["node_config"]) == (name != "head")
 
@@ -53,7 +55,7 @@ def test_every_deployment_names_the_ray_that_is_tested():
 
 
 def test_the_kubernetes_schedule_refreshes_one_at_a_time_with_the_jobs_image():
-    schedule = yaml.safe_load((ROOT / "jobs" / "cronjob.yaml").read_text())
+    claim, schedule = yaml.safe_load_all((ROOT / "jobs" / "cronjob.yaml").read_text())
     pod = schedule["spec"]["jobTemplate"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     program, name, *arguments = container["command"]
@@ -64,6 +66,10 @@ def test_the_kubernetes_schedule_refreshes_one_at_a_time_with_the_jobs_image():
     assert (program, name, parsed["out"]) == ("raypipe", "refresh", "s3://BUCKET/out")
     assert pod["restartPolicy"] == "Never"  # A failure policy needs it.
     assert container["image"] in (ROOT / "jobs" / "rayjob.yaml").read_text()
+    (cache,) = (one["value"] for one in container["env"] if one["name"] == CACHE_VARIABLE)
+    (mount,) = (one["name"] for one in container["volumeMounts"] if one["mountPath"] == cache)
+    (volume,) = (one for one in pod["volumes"] if one["name"] == mount)
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
 
 
 @pytest.mark.skipif(not shutil.which("flock"), reason="flock is not installed")

@@ -41,12 +41,18 @@ def torch_device(wanted: str) -> str:
         return "cpu"
     import torch
 
+    fault = "finds no CUDA device"
     if torch.cuda.is_available():
-        return "cuda"
+        try:  # torch also calls a card available that is too old for its kernels.
+            (torch.ones(2, 2, device="cuda") @ torch.ones(2, device="cuda")).cpu()
+        except RuntimeError as error:
+            fault = f"cannot compute on this GPU ({str(error).splitlines()[0]})"
+        else:
+            return "cuda"
     if wanted == "gpu":
         raise InputError(
-            "`device: gpu` is set, but torch finds no CUDA device. Install torch's CUDA build on a "
-            "machine with a GPU, or set `device: auto`."
+            f"`device: gpu` is set, but torch {fault}. Install a CUDA build of torch that supports "
+            "the machine's GPU and its driver, or set `device: auto`."
         )
     return "cpu"
 
@@ -90,6 +96,10 @@ class Search(NamedTuple):
 
 class Engine(Protocol):
     """Runs functions over items, in any order and possibly more than once."""
+
+    @property
+    def device(self) -> str:
+        """Where every stacked task runs: cpu or cuda."""
 
     def map(
         self, task: Task, shared: Any, items: Mapping[int, Any], receive: Receiver, *, stacked: bool
@@ -140,6 +150,11 @@ class Work:
     checkpoints: Checkpoints | None = None
     progress: Progress = lambda name, done, total: None
     prefix: str = ""
+
+    @property
+    def device(self) -> str:
+        """Where every stacked task will run, cpu or cuda, so that stacks can be sized for it."""
+        return self.engine.device
 
     def under(self, title: str) -> "Work":
         """Return the same, with `title` before every name, so that a piece can be done twice."""
@@ -216,8 +231,12 @@ class Work:
         """
         return self.engine.together(functions)
 
+    def _on_device(self, name: str) -> str:
+        # Stacks are cut, and round, differently on each kind of device.
+        return f"{name} on {self.device}"
+
     def _saved(self, name: str, function: Callable[..., Answer]) -> dict[int, Answer]:
-        saved = self.checkpoints.read(name) if self.checkpoints else {}
+        saved = self.checkpoints.read(self._on_device(name)) if self.checkpoints else {}
         return {
             position: from_parts(get_type_hints(function)["return"], parts)
             for position, parts in saved.items()
@@ -226,7 +245,7 @@ class Work:
     @contextmanager
     def _saving(self, name: str) -> Iterator[Receiver]:
         """Yield a function that saves a result in the background, so that no task waits for it."""
-        writes: deque[Future[None]] = deque()
+        name, writes = self._on_device(name), deque[Future[None]]()
 
         def save(position: int, result: object) -> None:
             while writes and writes[0].done():

@@ -235,23 +235,32 @@ def test_a_diverging_model_keeps_its_best_weights_and_harms_no_other():
     )
 
 
+@pytest.mark.parametrize(("device", "allowance"), [("cpu", 1), ("cuda", 8)])
 @pytest.mark.parametrize("memory", [1 << 20, 1 << 28])
-def test_stacks_hold_every_job_once_within_the_memory_setting(memory):
+def test_stacks_hold_every_job_once_within_the_memory_setting(memory, device, allowance):
     rng = np.random.default_rng(0)
     widths = rng.integers(2, 80, (300, 3))
     jobs = [
         job(w, tuple(rng.integers(1, w // 2 + 1)), batch_size=rng.choice([4, 32])) for w in widths
     ]
 
-    stacks = plan_stacks(jobs, memory)
+    stacks = plan_stacks(jobs, memory, device)
 
     assert sorted(i for stack in stacks for i in stack) == list(range(300))
     for stack in stacks:
         assert len({jobs[i].batch_size for i in stack}) == 1
-        buckets = plan_buckets([jobs[i] for i in stack])
-        assert stack_bytes(buckets, n_rows=60) <= memory
+        buckets = plan_buckets([jobs[i] for i in stack], device)
+        assert stack_bytes(buckets, n_rows=60) <= allowance * memory
         blocks = sorted((model, bucket.assay) for bucket in buckets for model in bucket.models)
         assert blocks == [(model, assay) for model in range(len(stack)) for assay in range(3)]
+
+
+def test_a_gpu_gets_fewer_and_larger_stacks_with_fewer_buckets():
+    widths = np.random.default_rng(0).integers(2, 80, (600, 3))
+    jobs = [job(w, tuple(w // 2)) for w in widths]
+
+    assert len(plan_stacks(jobs, 1 << 28, "cuda")) == 1 < len(plan_stacks(jobs, 1 << 28))
+    assert len(plan_buckets(jobs, "cuda")) < len(plan_buckets(jobs)) / 2
 
 
 def test_a_model_that_is_wide_in_one_assay_pads_no_other_model():

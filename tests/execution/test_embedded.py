@@ -4,6 +4,7 @@ import ipaddress
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,19 @@ from tests.support.processes import alive, command, family, kill_family, launch,
 from tests.support.runs import assert_same, saved_tasks
 
 pytestmark = pytest.mark.ray
+
+STORAGE_SETTINGS = """
+import fsspec, ray
+from raypipe.execution.ray.actors import ray_session, start_actor
+
+def settings(actor):
+    import botocore.tokens, fsspec
+    return botocore.tokens.SSOTokenProvider._SSO_TOKEN_CACHE_DIR, fsspec.config.conf["s3"]["anon"]
+
+with ray_session(1):
+    fsspec.config.conf["s3"] = {"anon": True}  # As on a cluster, whose nodes started without it.
+    print(*ray.get(start_actor().__ray_call__.remote(settings)))
+"""
 
 
 @pytest.fixture
@@ -97,11 +111,12 @@ def test_a_stopped_driver_leaves_no_process_and_its_run_resumes(start, undisturb
     driver = start(workers=2)
     wait_for(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
     members = family(driver)
+    home = Path(family(driver, "raylet/raylet")[0].environ()["HOME"])
 
     driver.send_signal(how)
 
     assert "Traceback" not in driver.communicate()[1]
-    wait_for(lambda: not any(map(alive, members)), "Ray to end")
+    wait_for(lambda: not any(map(alive, members)) and not home.exists(), "Ray to end", 20)
     if how == signal.SIGINT:
         assert (driver.returncode, raypipe.status(tmp_path)["state"]) == (130, "interrupted")
     assert start(engine="inline").wait() == 0
@@ -116,3 +131,11 @@ def test_impossible_requests_are_errors_and_leave_the_caller_able_to_start_again
         with pytest.raises(ClusterError, match="100000000 MiB of memory"):
             raypipe.run(small_study, tmp_path, quiet=True, engine="ray", stack_memory_mb=10**8)
     assert dict(os.environ) == before
+
+
+def test_a_stage_finds_the_drivers_sign_on_tokens_and_fsspec_settings(tmp_path):
+    environment = os.environ | {"HOME": str(tmp_path)}
+
+    found = subprocess.check_output([sys.executable, "-c", STORAGE_SETTINGS], env=environment)
+
+    assert found.decode().split()[-2:] == [f"{tmp_path}/.aws/sso/cache", "True"]

@@ -3,9 +3,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
-from raypipe.errors import StorageError
-from raypipe.execution.work import Work
+from raypipe.errors import InputError, StorageError
+from raypipe.execution.work import InlineEngine, Work, torch_device
 from raypipe.storage.artifacts import Checkpoints
 from raypipe.storage.location import Location
 
@@ -80,3 +81,29 @@ def test_a_checkpoint_that_cannot_be_written_is_an_error(tmp_path):
 
     with pytest.raises(StorageError, match="No space"):
         Work(checkpoints=Full(Location.of(tmp_path), "tasks")).map("numbers", task, None, [1])
+
+
+def test_tasks_saved_on_one_kind_of_device_are_not_taken_up_on_another(tmp_path):
+    saved = Checkpoints(Location.of(tmp_path), "tasks")
+
+    def task(_, item, device) -> Number:
+        return Number(np.array(len(device)))
+
+    found = [
+        Work(InlineEngine(device), saved).map("numbers", task, None, [0])[0].value
+        for device in ("cpu", "cuda")
+    ]
+
+    assert found == [3, 4]
+
+
+def test_a_card_that_torch_sees_but_cannot_use_is_left_for_the_cpu(monkeypatch):
+    def too_old(*shape, device):
+        raise RuntimeError("CUDA error: no kernel image is available\nFor debugging...")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", too_old)
+
+    assert torch_device("auto") == "cpu"
+    with pytest.raises(InputError, match=r"cannot compute on this GPU \(CUDA error: no kernel"):
+        torch_device("gpu")

@@ -79,19 +79,14 @@ def sample(mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
     return (mean + (log_variance / 2).exp() * noise).relu()
 
 
-class _Linear(nn.Linear):
-    """A layer that starts at zero, and so draws nothing from the caller's torch generator."""
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-
-
 class Normalised(nn.Module):
     """A linear layer followed by batch normalisation."""
 
     def __init__(self, n_inputs: int, n_outputs: int) -> None:
         super().__init__()
-        self.linear = _Linear(n_inputs, n_outputs, bias=False)
+        # Made on no device, a layer draws nothing from the caller's torch generator.
+        self.linear = nn.Linear(n_inputs, n_outputs, bias=False, device="meta")
+        self.linear.weight = nn.Parameter(torch.zeros(n_outputs, n_inputs))
         self.norm = nn.BatchNorm1d(n_outputs, NORM_EPSILON)
 
     def forward(self, inputs: Tensor) -> Tensor:

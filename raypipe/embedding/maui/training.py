@@ -117,8 +117,9 @@ def train(
         kl_weight = min(1.0, (epoch - 1) / recipe.warm_up)
         noise = _noise(rng, n_samples, model)
         terms = torch.zeros(2, device=device)
-        for rows in np.array_split(rng.permutation(n_samples), n_batches):
-            index = torch.as_tensor(rows, device=device)
+        order = rng.permutation(n_samples)
+        indices = torch.as_tensor(order, device=device).tensor_split(n_batches)
+        for rows, index in zip(np.array_split(order, n_batches), indices, strict=True):
             reconstruction, divergence, means = model(batch.rows(index), noise[index])
             loss = reconstruction.add(divergence, alpha=kl_weight)
             optimiser.descend(loss if head is None else loss + head.term(means, rows))

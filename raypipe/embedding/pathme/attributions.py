@@ -85,8 +85,7 @@ class PathwayNetworks:
         values = torch.zeros_like(own.values)
         gains = tensor(scale * slopes, device)[:, None]
         for stack, shares, unmeasured in self._attribute(own, other, gains):
-            features = torch.tensor(stack.features.ravel() % len(values), device=device)
-            values.index_add_(0, features, shares.flatten(0, 1))
+            _add_rows(values, stack.features.ravel(), shares.flatten(0, 1))
             base += unmeasured.sum(axis=0)
         return Shares(values[:-1].cpu().numpy(), base)
 
@@ -133,6 +132,14 @@ class PathwayNetworks:
             shares = slopes.mul_(own.values[features]).sub_(offsets)
             unmeasured = own.gaps[features].mul_(shares)
             yield stack, shares.sub_(unmeasured), unmeasured.sum(dim=1).cpu().numpy()
+
+
+def _add_rows(total: Tensor, positions: np.ndarray, rows: Tensor) -> None:
+    """Add each row at its position. Unlike `index_add_`, sum in a fixed order on a GPU too."""
+    order = np.argsort(positions, kind="stable")
+    indices = order, *np.unique(positions[order], return_index=True)
+    sources, targets, starts = (torch.as_tensor(one, device=total.device) for one in indices)
+    total[targets] += torch.embedding_bag(rows.contiguous(), sources, starts)[0]
 
 
 def _stacks(encoders: Sequence[PathwayEncoder], starts: np.ndarray) -> Iterator[_Stack]:

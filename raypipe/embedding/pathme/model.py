@@ -49,6 +49,8 @@ class Layout:
     rows, row_models
         The flat vector as matrices whose every row belongs to one model: their shapes, and the
         models of all rows.
+    blocks
+        The model and the assay of every block.
     """
 
     def __init__(self, buckets: Sequence[Bucket], n_models: int, n_outputs: int, device: str):
@@ -82,6 +84,8 @@ class Layout:
             self.tensor, (self.units, order, np.searchsorted(self.units[order], models))
         )
         self.models = [self.tensor(bucket.models) for bucket in buckets]
+        assays = np.concatenate([np.full_like(b.models, b.assay) for b in buckets])
+        self.blocks = torch.cat(self.models), self.tensor(assays)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """Return an array on the stack's device."""
@@ -242,12 +246,9 @@ class AutoencoderStack:
 
 def total_squares(layout: Layout, blocks: Sequence[Tensor], n_assays: int) -> Tensor:
     """Return the sum of squares in each block, shape ``(n_models, n_assays)``."""
-    norms = blocks[0].new_zeros(layout.n_models * n_assays)
-    cells = np.concatenate([bucket.models * n_assays + bucket.assay for bucket in layout.buckets])
-    norms[layout.tensor(cells)] = torch.cat(
-        [torch.linalg.vector_norm(x, dim=(1, 2)) for x in blocks]
-    )
-    return norms.square_().view(-1, n_assays)
+    norms = blocks[0].new_zeros(layout.n_models, n_assays)
+    norms[layout.blocks] = torch.cat([torch.linalg.vector_norm(x, dim=(1, 2)) for x in blocks])
+    return norms.square_()
 
 
 class Loss(NamedTuple):

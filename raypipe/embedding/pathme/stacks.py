@@ -20,6 +20,8 @@ OPTIMISERS = ("momentum", "rmsprop", "adam", "nadam")
 _STACK, _BUCKET, _BLOCK = 200_000, 30_000, 500
 _WEIGHT, _WEIGHT_PER_SAMPLE, _FEATURE_PER_SAMPLE, _UNIT_PER_SAMPLE = 3.0, 0.15, 1.0, 8.0
 _LEAST_STEP, _MOST_STEP, _STACKS_WANTED = 1_200_000, 3_000_000, 8
+# On a GPU a step costs kernel launches, hardly arithmetic. These two factors are estimates.
+_GPU_BUCKET_FACTOR, _GPU_MEMORY_FACTOR = 100, 8
 
 
 @dataclass(frozen=True)
@@ -115,17 +117,20 @@ class Bucket(NamedTuple):
     n_units: int
 
 
-def plan_buckets(jobs: Sequence[Job]) -> list[Bucket]:
+def plan_buckets(jobs: Sequence[Job], device: str = "cpu") -> list[Bucket]:
     """Return the buckets of one stack."""
-    return _buckets(_shapes(jobs), jobs[0].batch_size)
+    return _buckets(_shapes(jobs), jobs[0].batch_size, device)
 
 
-def plan_stacks(jobs: Sequence[Job], memory_bytes: int) -> list[list[int]]:
+def plan_stacks(jobs: Sequence[Job], memory_bytes: int, device: str = "cpu") -> list[list[int]]:
     """Group the positions of `jobs` into stacks of similar models that fit in memory.
 
-    A stack is small enough for the processor's cache and, where its fixed costs allow, for several
-    workers to share the jobs. The slowest comes first, so that none is left with it at the end.
+    On a CPU, a stack is small enough for the cache and, where its fixed costs allow, for several
+    workers to share the jobs. On a GPU only memory cuts it, and it may take more. The slowest
+    comes first, so that no worker is left with it at the end.
     """
+    on_gpu = device != "cpu"
+    memory_bytes *= _GPU_MEMORY_FACTOR if on_gpu else 1
     alike: dict[tuple[int, int, int], list[int]] = defaultdict(list)
     for position, job in enumerate(jobs):
         alike[job.batch_size, len(job.train), len(job.monitor)].append(position)
@@ -134,7 +139,7 @@ def plan_stacks(jobs: Sequence[Job], memory_bytes: int) -> list[list[int]]:
     times = costs * [len(job.train) * max(job.max_epochs, 1) / job.batch_size for job in jobs]
 
     def within_memory(members: np.ndarray, batch_size: int, n_rows: int) -> list[np.ndarray]:
-        needed = stack_bytes(_buckets(shapes[members], batch_size), n_rows)
+        needed = stack_bytes(_buckets(shapes[members], batch_size, device), n_rows)
         if needed <= memory_bytes or len(members) == 1:
             return [members]
         parts = np.array_split(members, min(len(members), math.ceil(needed / memory_bytes)))
@@ -145,7 +150,7 @@ def plan_stacks(jobs: Sequence[Job], memory_bytes: int) -> list[list[int]]:
         members = np.array(positions)[np.argsort(costs[positions], kind="stable")]
         running = costs[members].cumsum()
         shared = min(_STACKS_WANTED * times[members].sum() / times.sum(), running[-1] / _LEAST_STEP)
-        count = max(round(shared), math.ceil(running[-1] / _MOST_STEP))
+        count = 1 if on_gpu else max(round(shared), math.ceil(running[-1] / _MOST_STEP))
         cuts = np.searchsorted(running, running[-1] * np.arange(1, count) / count)
         for part in np.split(members, np.unique(cuts[cuts > 0])):
             stacks += within_memory(part, batch_size, sum(rows))
@@ -175,17 +180,20 @@ def _cost(shapes: np.ndarray, batch_size: int | np.ndarray) -> np.ndarray:
     )
 
 
-def _buckets(shapes: np.ndarray, batch_size: int) -> list[Bucket]:
+def _buckets(shapes: np.ndarray, batch_size: int, device: str) -> list[Bucket]:
+    overhead = _BUCKET * (1 if device == "cpu" else _GPU_BUCKET_FACTOR)
     return [
         Bucket(assay, np.sort(models), *blocks[models].max(axis=0).tolist())
         for assay, blocks in enumerate(shapes.swapaxes(0, 1))
         if blocks.any()
-        for models in _split(blocks, np.flatnonzero(blocks[:, 0]), batch_size)
+        for models in _split(blocks, np.flatnonzero(blocks[:, 0]), batch_size, overhead)
     ]
 
 
-def _split(blocks: np.ndarray, models: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    """Cut by features, units or weights while that saves more padding than a bucket costs."""
+def _split(
+    blocks: np.ndarray, models: np.ndarray, batch_size: int, overhead: float
+) -> list[np.ndarray]:
+    """Cut by features, units or weights while that saves more than a bucket's `overhead`."""
     shapes, counts = blocks[models], np.arange(1, len(models) + 1)
     orders = models[np.argsort([*shapes.T, shapes.prod(axis=1)], axis=1, kind="stable")]
     small, large = (
@@ -193,8 +201,8 @@ def _split(blocks: np.ndarray, models: np.ndarray, batch_size: int) -> list[np.n
         for order in (orders, orders[:, ::-1])
     )
     savings = small[:, -1:] - small[:, :-1] - large[:, -2::-1]
-    if savings.max(initial=0) < _BUCKET:
+    if savings.max(initial=0) < overhead:
         return [models]
     key, last = np.unravel_index(savings.argmax(), savings.shape)
     halves = np.split(orders[key], [last + 1])
-    return [part for half in halves for part in _split(blocks, half, batch_size)]
+    return [part for half in halves for part in _split(blocks, half, batch_size, overhead)]

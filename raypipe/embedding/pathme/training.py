@@ -9,7 +9,7 @@ after the root, which matters only for gradients near 1e-8; under the root, ε k
 from zero, where roots are slow.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -121,7 +121,7 @@ def _coefficients(block: int) -> np.ndarray:
 def layout_of(jobs: Sequence[Job], training: Training, device: str = "cpu") -> Layout:
     """Return the layout of the stack that fits `jobs`."""
     n_outputs = 0 if training.target is None else training.target.indicators.shape[1]
-    return Layout(plan_buckets(jobs), len(jobs), n_outputs, device)
+    return Layout(plan_buckets(jobs, device), len(jobs), n_outputs, device)
 
 
 def gather(values: Sequence[np.ndarray], jobs: Sequence[Job], layout: Layout) -> list[Batch]:
@@ -217,7 +217,7 @@ def _principal_axes(
 
     With the `Target.pull` of an `outcome`, variance along it counts more.
     """
-    models = torch.cat(layout.models)
+    models, _ = layout.blocks
     order = models.argsort(stable=True)
     starts = torch.searchsorted(models[order], torch.arange(layout.n_models, device=layout.device))
     sizes, scale = list(map(len, layout.models)), torch.cat(list(weights))[:, 0]
@@ -344,8 +344,9 @@ class _Active:
 
     def run_epoch(self, epoch: int) -> None:
         layout, target = self.stack.layout, self.training.target
-        for rows, noise in batches(self.training, epoch, self.first, layout.buckets, layout.device):
-            batch = self.train.rows(layout.tensor(rows))
+        order, noises = batches(self.training, epoch, self.first, layout.buckets, layout.device)
+        for rows, index, *noise in zip(order, layout.tensor(order), *noises, strict=True):
+            batch = self.train.rows(index)
             inputs = [
                 torch.lt(draws, keep, out=torch.empty_like(x))
                 for draws, keep, x in zip(noise, self.keep, batch.values, strict=True)
@@ -359,8 +360,8 @@ class _Active:
 
 def batches(
     training: Training, epoch: int, job: Job, buckets: Sequence[Bucket], device: str
-) -> Iterator[tuple[np.ndarray, tuple[Tensor, ...]]]:
-    """Yield each batch's rows and, per bucket, uniform noise of shape ``(batch_size, n_features)``.
+) -> tuple[np.ndarray, list[Tensor]]:
+    """Return each batch's rows and, per bucket, uniform noise ``(n_batches, size, n_features)``.
 
     A feature's noise does not depend on how many features follow it, so neither does a model on
     the stack that it is in. A last, short batch is dropped.
@@ -377,7 +378,7 @@ def batches(
         torch.from_numpy(draws[b.assay][: b.n_features].transpose(1, 2, 0).copy()).to(device)
         for b in buckets
     ]
-    return zip(order[: shape[0] * size].reshape(shape), zip(*noise, strict=True), strict=True)
+    return order[: shape[0] * size].reshape(shape), noise
 
 
 @torch.inference_mode()

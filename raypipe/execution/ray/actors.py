@@ -4,12 +4,16 @@ import logging
 import os
 import secrets
 import site
+import subprocess
+import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import fsspec
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
@@ -24,11 +28,26 @@ from raypipe.execution.ray.tasks import (
     Watchdog,
     confine_to_one_thread,
     load_torch,
-    survey,
+    ray_engine,
 )
 from raypipe.execution.work import ONE_THREAD, Progress
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_RESTARTS = 5
+_POLL_SECONDS, _ANSWER_SECONDS = 0.25, 5
+_DISCOVERY = ("embed", "cluster")
+_STORAGE_VARIABLES = ("AWS_", "AZURE_", "CLOUDSDK_", "GCSFS_", "GOOGLE_", "HOME", "USERPROFILE")
+
+# Ray's two agents outlive a killed driver by a minute, in which they try to report its death.
+_CLEAN_UP = """
+import contextlib, psutil, shutil, sys
+processes = [psutil.Process(int(pid)) for pid in sys.argv[2:] if psutil.pid_exists(int(pid))]
+sys.stdin.read()  # This ends when the driver does.
+for process in processes:
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 
 @contextmanager
@@ -38,18 +57,17 @@ def ray_session(workers: int | None) -> Iterator[None]:
         yield
         return
     address = os.environ.get("RAY_ADDRESS")  # A job's entrypoint has it set too.
-    with tempfile.TemporaryDirectory(prefix="raypipe-", ignore_cleanup_errors=True) as home:
-        # Ray keeps the first token that a process reads, which may be another cluster's.
-        AuthenticationTokenLoader.instance().reset_cache()
-        try:
-            if address:
-                _join(address)
-            else:
-                _start(Path(home), workers)
-            yield
-        finally:
-            ray.shutdown()
-            AuthenticationTokenLoader.instance().reset_cache()
+    # Ray keeps the first token that a process reads, which may be another cluster's.
+    forget_token = AuthenticationTokenLoader.instance().reset_cache
+    forget_token()
+    with ExitStack() as stack:
+        stack.callback(forget_token)
+        if address:
+            stack.callback(ray.shutdown)
+            _join(address)
+        else:
+            stack.enter_context(_embedded(workers))
+        yield
 
 
 def embedded_environment(home: Path) -> dict[str, str]:
@@ -57,22 +75,34 @@ def embedded_environment(home: Path) -> dict[str, str]:
     # Without this file a head asks three clouds' metadata addresses where it runs, and no setting
     # stops that.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_home = Path.home()
-    kept = {
-        "AWS_CONFIG_FILE": real_home / ".aws" / "config",
-        "AWS_SHARED_CREDENTIALS_FILE": real_home / ".aws" / "credentials",
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
     return {
-        **{name: os.environ.get(name, str(path)) for name, path in kept.items()},
         **ONE_THREAD,
         "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds 127.0.0.1, on Linux too.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_task_oom_retries": "3",
     }
+
+
+@contextmanager
+def _embedded(workers: int | None) -> Iterator[None]:
+    """Run a private Ray, of which nothing is left even if this process is killed."""
+    others = psutil.Process().children(recursive=True)
+    with tempfile.TemporaryDirectory(prefix="raypipe-", ignore_cleanup_errors=True) as home:
+        try:
+            _start(Path(home), workers)
+            started = set(psutil.Process().children(recursive=True)).difference(others)
+            command = [sys.executable, "-P", "-c", _CLEAN_UP, home, *(str(p.pid) for p in started)]
+            with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
+                try:
+                    yield
+                finally:
+                    guard.kill()
+        finally:
+            ray.shutdown()
 
 
 def _start(home: Path, workers: int | None) -> None:
@@ -104,32 +134,25 @@ def _join(address: str) -> None:
         ) from error
 
 
-_RESTARTS = 5
-_POLL_SECONDS, _WARM_SECONDS, _ANSWER_SECONDS = 0.25, 10, 60
-_GUESTS = {"explain": "evaluate", "classify": "evaluate", "changes": "evaluate"}
-"""Stages that share another's actor, since loading libraries can take longer than they do."""
-
-
 class StageActor:
     """Hosts any stage. It keeps no state that matters: a restart resumes from the checkpoints."""
 
-    def __init__(
-        self, stages: Collection[steps.Stage[Any, Any]], storage_settings: Mapping[str, str]
-    ) -> None:
+    def __init__(self, variables: Mapping[str, str], fsspec_settings: Mapping[str, Any]) -> None:
+        """Reach storage as the driver does: with its home folder, variables and fsspec settings."""
         confine_to_one_thread()
-        os.environ.update(storage_settings)
+        os.environ.update(variables)
+        fsspec.config.conf.update(fsspec_settings)  # fsspec read its own when it was imported.
         self._progress: dict[str, dict[str, tuple[int, int]]] = {}
-        # Receiving the stages has imported their code. Tune is slow to import too.
-        if any(stage.name == "embed" for stage in stages):
-            import raypipe.execution.ray.tuning  # noqa: F401
 
-    def execute(self, step: steps.Step) -> dict[str, tuple[int, int]]:
+    def load(self, stages: Sequence[steps.Stage[Any, Any]]) -> None:
+        """Do nothing but receive the stages, which imports their code."""
+
+    def execute(self, step: steps.Step, engine: RayEngine) -> dict[str, tuple[int, int]]:
         """Run a step, and return its final progress."""
 
         def record(name: str, done: int, total: int) -> None:
             self._progress.setdefault(step.name, {})[name] = (done, total)
 
-        engine = RayEngine(step.settings.device, step.settings.stack_memory_mb)
         steps.execute(step, engine, record)
         return self.progress(step.name)
 
@@ -140,27 +163,24 @@ class StageActor:
 
 @contextmanager
 def ray_executor(todo: Sequence[steps.Step], settings: ClusterSettings) -> Iterator[steps.Executor]:
-    """Yield a function that runs each step of `todo`, in order, in its stage's actor."""
-    with ray_session(settings.workers):
-        watchdog = Watchdog(settings)
-        # Every actor and worker starts now, so that no stage waits for libraries to load.
-        hosts = {step.name: _GUESTS.get(step.name, step.name) for step in todo}
-        actors = {
-            host: _start_actor([s.stage for s in todo if s.stage and hosts[s.name] == host])
-            for host in dict.fromkeys(hosts.values())
-        }
-        warming = [load_torch.remote() for _ in range(survey().total("CPU"))]
-        last = {hosts[step.name]: step for step in todo}
+    """Yield a function that runs each step of `todo`, in order, in an actor."""
+    with ray_session(settings.workers), ray_engine(settings) as engine:
+        watchdog = Watchdog(settings.stack_memory_mb, needs_gpu=engine.device == "cuda")
+        last = {_host(step): step for step in todo}
+        # Actors and workers load their libraries now, while the first steps run.
+        actors = {host: start_actor() for host in last}
+        for host, actor in actors.items():
+            actor.load.remote([step.stage for step in todo if _host(step) == host])
+        cpus = int(ray.available_resources().get("CPU", 0))
+        needs_torch = "discovery" in actors and engine.device == "cpu"
+        warming = [load_torch.remote() for _ in range(cpus * needs_torch)]
 
         def execute(step: steps.Step, progress: Progress) -> None:
-            host = hosts[step.name]
-            _watch(actors[host], step, progress, watchdog)
-            if step is last[host]:
-                ray.kill(actors.pop(host))
+            _watch(actors[_host(step)], step, engine, progress, watchdog)
+            if step is last[_host(step)]:
+                ray.kill(actors.pop(_host(step)))
 
         try:
-            loading = [*warming, *(actor.progress.remote(host) for host, actor in actors.items())]
-            ray.wait(loading, num_returns=len(loading), timeout=_WARM_SECONDS)
             yield execute
         finally:
             for actor in actors.values():
@@ -169,23 +189,33 @@ def ray_executor(todo: Sequence[steps.Step], settings: ClusterSettings) -> Itera
                 ray.cancel(future)
 
 
-def _start_actor(stages: Collection[steps.Stage[Any, Any]]) -> Any:
+def _host(step: steps.Step) -> str:
+    """Name a step's actor. Stages share one, as loading libraries can take longer than they do."""
+    if step.name == steps.INGEST:
+        return step.name
+    return "discovery" if step.name in _DISCOVERY else "evaluation"
+
+
+def start_actor() -> Any:
+    """Return the handle of a new `StageActor`."""
     # Only these actors touch storage. On the driver's node they see its disk, outlive any spot
-    # worker, and get its AWS settings as an argument, which Ray neither logs nor shows.
+    # worker, and get its credentials as an argument, which Ray neither logs nor shows.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    storage = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "FSSPEC_"))}
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_STORAGE_VARIABLES)}
     options = ray.remote(StageActor).options(
         num_cpus=0,
         max_concurrency=2,
         max_restarts=_RESTARTS,
         scheduling_strategy=here,
     )
-    return options.remote(stages, storage)
+    return options.remote(variables, fsspec.config.conf)
 
 
-def _watch(actor: Any, step: steps.Step, progress: Progress, watchdog: Watchdog) -> None:
+def _watch(
+    actor: Any, step: steps.Step, engine: RayEngine, progress: Progress, watchdog: Watchdog
+) -> None:
     # Every second of a restart uses up a retry, so only the restarts are limited.
-    outcome = actor.execute.options(max_task_retries=-1).remote(step)
+    outcome = actor.execute.options(max_task_retries=-1).remote(step, engine)
     while not ray.wait([outcome], timeout=_POLL_SECONDS)[0]:
         with suppress(RayError):  # The actor may be starting or restarting.
             counts = ray.get(actor.progress.remote(step.name), timeout=_ANSWER_SECONDS)

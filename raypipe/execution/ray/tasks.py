@@ -3,16 +3,16 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import ray
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.exceptions import RayActorError, RayError
 from threadpoolctl import threadpool_limits
 
 from raypipe.config import ClusterSettings
@@ -30,82 +30,72 @@ from raypipe.execution.work import (
 
 # How long a run goes on with no node that can take its tasks, in seconds.
 _REFUSED_BY_AUTOSCALER, _NODES_LOST, _NODES_STARTING = 30, 300, 1800
+_WINDOW = 4096  # Pending tasks are all that an autoscaler sees, so this suits the largest cluster.
+_RETRIES = 10  # Of a task whose worker or node died. An exception is never retried.
+_GPUS_ASKED_OF_AUTOSCALER, _GPU_START_SECONDS = 8, 120
 
 
-class Survey(NamedTuple):
-    """The cluster now. Ray does not tell what an autoscaler could start, only what it refuses.
+class _Autoscaler(NamedTuple):
+    """Whether one launched the cluster, and the requests that it can place nowhere."""
 
-    Attributes
-    ----------
-    nodes
-        The resources of each live node.
-    elastic
-        Whether an autoscaler launched the cluster.
-    refused
-        The requests that it can place nowhere, while it has no node on the way.
-    """
-
-    nodes: list[dict[str, float]]
-    elastic: bool
+    present: bool
     refused: list[dict[str, float]]
 
-    def total(self, resource: str) -> int:
-        """Return the amount of `resource` on all live nodes."""
-        return int(sum(node.get(resource, 0) for node in self.nodes))
 
-    def can_run(self, request: dict[str, int]) -> bool:
-        """Return whether some live node is large enough for `request`."""
-        return any(all(node.get(r, 0) >= n for r, n in request.items()) for node in self.nodes)
+def _autoscaler() -> _Autoscaler:
+    """Ray has no public way to ask this, and never tells what an autoscaler could start."""
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-
-def survey() -> Survey:
-    """Ask the cluster for its state."""
     reply = GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status(60))
-    nodes = [n for n in reply.cluster_resource_state.node_states if n.status != NodeStatus.DEAD]
     scaling = reply.autoscaling_state
     starting = scaling.pending_instances or scaling.pending_instance_requests
-    return Survey(
-        [dict(node.total_resources) for node in nodes],
-        any(node.instance_id for node in nodes),
-        []
-        if starting
-        else [dict(r.resources_bundle) for r in scaling.infeasible_resource_requests],
+    refused = [] if starting else scaling.infeasible_resource_requests
+    return _Autoscaler(
+        any(node.instance_id for node in reply.cluster_resource_state.node_states),
+        [dict(request.resources_bundle) for request in refused],
     )
 
 
 class Watchdog:
     """Turns a wait that cannot end into a `ClusterError`, at once if the cluster is fixed."""
 
-    def __init__(self, settings: ClusterSettings) -> None:
-        self._request = {"CPU": 1, "memory": settings.stack_memory_mb << 20}
-        if settings.device == "gpu":
-            self._request["GPU"] = 1
+    def __init__(self, stack_memory_mb: int, *, needs_gpu: bool) -> None:
+        self._stack_memory_mb = stack_memory_mb
+        self._requests = [{"CPU": 1, "memory": stack_memory_mb << 20}] + [{"GPU": 1}] * needs_gpu
         self._last_able = self._last_hopeful = time.monotonic()
-        if not (state := survey()).elastic and not state.can_run(self._request):
-            raise self._error(state)
+        if (request := self._unmet()) and not _autoscaler().present:
+            raise self._error(request, autoscaled=False)
 
     def check(self) -> None:
         """Raise if tasks have had nowhere to run for too long."""
-        state, now = survey(), time.monotonic()
-        if state.can_run(self._request):
+        now = time.monotonic()
+        if not (request := self._unmet()):
             self._last_able = self._last_hopeful = now
-        elif self._request not in state.refused or not state.elastic:
+            return
+        autoscaled, refused = _autoscaler()
+        if request not in refused or not autoscaled:
             self._last_hopeful = now
-        patience = _NODES_STARTING if state.elastic else _NODES_LOST
+        patience = _NODES_STARTING if autoscaled else _NODES_LOST
         if now - self._last_able > patience or now - self._last_hopeful > _REFUSED_BY_AUTOSCALER:
-            raise self._error(state)
+            raise self._error(request, autoscaled=autoscaled)
 
-    def _error(self, state: Survey) -> ClusterError:
-        gpu, megabytes = "GPU" in self._request, self._request["memory"] >> 20
+    def _unmet(self) -> dict[str, int] | None:
+        """Return a request that no live node is large enough for."""
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        for request in self._requests:
+            if not any(all(node.get(r, 0) >= n for r, n in request.items()) for node in nodes):
+                return request
+        return None
+
+    def _error(self, request: dict[str, int], *, autoscaled: bool) -> ClusterError:
+        need, remedy = f"a CPU and {self._stack_memory_mb} MiB of memory", "lower `stack_memory_mb`"
+        if "GPU" in request:
+            need, remedy = "a GPU", "set `device: cpu`"
         return ClusterError(
-            f"A task needs a CPU{', a GPU' if gpu else ''} and {megabytes} MiB of memory, but the "
-            f"Ray cluster has no such node{' and does not start one' if state.elastic else ''}. "
-            f"Add one{', set `device: auto`' if gpu else ''} or lower `stack_memory_mb`."
+            f"A task needs {need}, but the Ray cluster has no such node"
+            f"{' and does not start one' if autoscaled else ''}. Add one, or {remedy}."
         )
-
-
-_WINDOW = 4096  # Pending tasks are all that an autoscaler sees, so this suits the largest cluster.
-_RETRIES = 10  # Of a task whose worker or node died. An exception is never retried.
 
 
 @cache
@@ -116,11 +106,11 @@ def confine_to_one_thread() -> None:
 
 
 @ray.remote(max_retries=_RETRIES, scheduling_strategy="DEFAULT")
-def raypipe_task(job: tuple[Task, Any], item: Any, device: str) -> object:
-    """Run one item."""
+def raypipe_task(job: tuple[Task, Any], item: Any) -> object:
+    """Run one item on a CPU."""
     confine_to_one_thread()
     task, shared = job
-    return task(shared, item, torch_device(device))
+    return task(shared, item, "cpu")
 
 
 @ray.remote(num_cpus=1, max_retries=0)
@@ -130,45 +120,40 @@ def load_torch() -> None:
     import_module("torch")
 
 
+class GpuWorker:
+    """Runs stacks on one card. A process keeps the first card that it uses, so this is an actor."""
+
+    def __init__(self) -> None:
+        confine_to_one_thread()
+
+    def device(self, wanted: str) -> str:
+        """Return the device that this worker has for the setting `wanted`."""
+        return torch_device(wanted)
+
+    def run(self, job: tuple[Task, Any], item: Any) -> object:
+        """Run one item."""
+        task, shared = job
+        return task(shared, item, "cuda")
+
+
 @dataclass(frozen=True)
 class RayEngine:
-    """The `work.Engine` of a cluster, for the settings of the same names."""
+    """The `work.Engine` of a cluster. If it has `gpu_workers`, they run all stacked tasks."""
 
-    device: str
     stack_memory_mb: int
+    gpu_workers: Sequence[Any] = ()
+
+    @property
+    def device(self) -> str:
+        """Where every stacked task runs."""
+        return "cuda" if self.gpu_workers else "cpu"
 
     def map(
         self, task: Task, shared: Any, items: Mapping[int, Any], receive: Receiver, *, stacked: bool
     ) -> None:
-        """Run the items, CPUs working from the front of the list and GPUs from its end.
-
-        Where they meet, an item is asked of both and the first answer counts, so nothing waits for
-        a GPU that never starts.
-        """
-        job, windows = ray.put((task, shared)), self._windows(stacked)
-        queues = {device: deque(items) for device in windows}
-        running: dict[str, dict[int, ray.ObjectRef]] = {device: {} for device in windows}
-        positions: dict[ray.ObjectRef, int] = {}
-        todo = set(items)
-        try:
-            while todo:
-                for device, queue in queues.items():
-                    while queue and len(running[device]) < windows[device]:
-                        position = queue.pop() if device == "auto" else queue.popleft()
-                        if position in todo:
-                            future = self._submit(job, items[position], device)
-                            running[device][position], positions[future] = future, position
-                (finished,), _ = ray.wait(list(positions))
-                position = positions[finished]
-                for future in [f.pop(position) for f in running.values() if position in f]:
-                    del positions[future]
-                    if future != finished:
-                        ray.cancel(future)
-                todo.remove(position)
-                receive(position, ray.get(finished))
-        finally:
-            for future in positions:
-                ray.cancel(future)
+        """Run the items, starting them in their order."""
+        run = self._on_gpus if stacked and self.gpu_workers else self._on_cpus
+        run(ray.put((task, shared)), items, receive)
 
     def search(
         self, evaluate: RoundTask, shared: Any, searches: Mapping[int, Search], receive: Receiver
@@ -183,17 +168,87 @@ class RayEngine:
         with ThreadPoolExecutor(max(1, len(functions))) as pool:
             return [call.result() for call in [pool.submit(one) for one in functions]]
 
-    def _windows(self, stacked: bool) -> dict[str, int]:
-        """Return the most pending tasks by device. GPUs come first, as they need a free CPU too."""
-        if not stacked or self.device == "cpu":
-            return {"cpu": _WINDOW}
-        if self.device == "gpu":
-            return {"gpu": _WINDOW}
-        # A request for one GPU more than there are makes an autoscaler add some, if it can.
-        state = survey()
-        return {"auto": 2 * state.total("GPU") + state.elastic, "cpu": _WINDOW}
+    def _on_cpus(self, job: ray.ObjectRef, items: Mapping[int, Any], receive: Receiver) -> None:
+        task = raypipe_task.options(num_cpus=1, memory=self.stack_memory_mb << 20)
+        queue, running = deque(items), dict[ray.ObjectRef, int]()
+        try:
+            while queue or running:
+                while queue and len(running) < _WINDOW:
+                    position = queue.popleft()
+                    running[task.remote(job, items[position])] = position
+                (finished,), _ = ray.wait(list(running))
+                receive(running.pop(finished), ray.get(finished))
+        finally:
+            for future in running:
+                ray.cancel(future)
 
-    def _submit(self, job: ray.ObjectRef, item: Any, device: str) -> ray.ObjectRef:
-        # Asking for the GPU here, not in the decorator, lets a worker keep torch loaded.
-        request = {"num_gpus": int(device != "cpu"), "memory": self.stack_memory_mb << 20}
-        return raypipe_task.options(num_cpus=1, **request).remote(job, item, device)
+    def _on_gpus(self, job: ray.ObjectRef, items: Mapping[int, Any], receive: Receiver) -> None:
+        """Give a worker an item only once it has answered, so that none waits for a node."""
+        queue, left, deaths = deque(items), len(items), dict.fromkeys(items, 0)
+        idle: list[Any] = []
+        running: dict[ray.ObjectRef, tuple[Any, int | None]] = {}
+
+        def await_worker(worker: Any) -> None:
+            running[worker.device.options(max_task_retries=-1).remote("gpu")] = worker, None
+
+        for worker in self.gpu_workers:
+            await_worker(worker)
+        try:
+            while left:
+                while queue and idle:
+                    worker, waiting = idle.pop(), queue.popleft()
+                    running[worker.run.remote(job, items[waiting])] = worker, waiting
+                (finished,), _ = ray.wait(list(running))
+                worker, position = running.pop(finished)
+                try:
+                    result = ray.get(finished)
+                except RayActorError:
+                    if position is None or deaths[position] == _RETRIES:
+                        raise
+                    deaths[position] += 1
+                    queue.appendleft(position)
+                    await_worker(worker)
+                    continue
+                idle.append(worker)
+                if position is not None:
+                    receive(position, result)
+                    left -= 1
+        finally:
+            for future in running:
+                ray.cancel(future)
+
+
+@contextmanager
+def ray_engine(settings: ClusterSettings) -> Iterator[RayEngine]:
+    """Yield the engine of a run. Its kind of device is settled here, before any task starts.
+
+    `device: auto` takes the GPUs that are free now and that torch can use. `device: gpu` waits for
+    GPUs, and asks an autoscaler for them.
+    """
+    count = 0 if settings.device == "cpu" else int(ray.available_resources().get("GPU", 0))
+    if settings.device == "gpu":
+        least = _GPUS_ASKED_OF_AUTOSCALER if _autoscaler().present else 1
+        count = max(least, int(ray.cluster_resources().get("GPU", 0)))
+    # A worker holds no CPU, which would be lost to other tasks for the whole run.
+    options = ray.remote(GpuWorker).options(num_cpus=0, num_gpus=1, max_restarts=-1)
+    workers = usable = [options.remote() for _ in range(count)]
+    try:
+        if settings.device == "auto":
+            usable = _usable(workers)
+        yield RayEngine(settings.stack_memory_mb, usable)
+    finally:
+        for worker in workers:
+            ray.kill(worker)
+
+
+def _usable(workers: Sequence[Any]) -> list[Any]:
+    """Return the workers whose card torch can use, and end the others."""
+    answers, usable = [worker.device.remote("auto") for worker in workers], []
+    deadline = time.monotonic() + _GPU_START_SECONDS  # Another job may have just taken the card.
+    for worker, answer in zip(workers, answers, strict=True):
+        with suppress(RayError):
+            if ray.get(answer, timeout=max(0, deadline - time.monotonic())) == "cuda":
+                usable.append(worker)
+                continue
+        ray.kill(worker)
+    return usable
