@@ -1,6 +1,6 @@
 """What each part of the evaluation takes: an embedded and clustered cohort with its outcomes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -53,3 +53,19 @@ def q_values(p_values: np.ndarray | pd.Series) -> np.ndarray:
 def entries(findings: Findings, kind: str) -> Mapping[str, Mapping[str, object]]:
     """Return the summary of each of the ``endpoints`` or ``labels``, by its name."""
     return cast(Mapping[str, Mapping[str, object]], findings.summary.get(kind, {}))
+
+
+def splits(clusters: pd.DataFrame) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yield each cluster or subgroup that divides, its patients' positions and their subgroups.
+
+    `clusters` is the table of that name. Patients who were placed no deeper are left out.
+    """
+    if "subgroup" not in clusters:
+        return
+    paths = clusters["subgroup"].reset_index(drop=True).dropna().astype(str).str.split(".")
+    for depth in range(1, paths.str.len().max()):
+        deeper = paths[paths.str.len() > depth]
+        children = deeper.str[: depth + 1].str.join(".")
+        for parent, own in children.groupby(deeper.str[:depth].str.join(".")):
+            if own.nunique() > 1:
+                yield str(parent), own.index.to_numpy(), own.to_numpy(str)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from raypipe.data.cohort import Outcomes
+from raypipe.data.cohort import Cohort, Outcomes
+from raypipe.data.gene_scores import MARKERS, MIN_MARKERS, activity_assays, best_scores
 from raypipe.data.variables import (
     RARE,
     TECHNICAL,
@@ -32,6 +33,8 @@ MAX_CHARACTERISTICS = 25
 _USUAL = r"\b(age|sex|gender|stage|grade|race|ethnicity|histolog\w+|smoking|ecog|msi|treatment)\b"
 FLAG_LEVEL = 0.01
 MIN_EFFECT = 0.1
+MIN_MARKER_EFFECT = 0.5
+"""Scores of the genes that formed the clusters nearly always differ a little, so they need more."""
 
 
 def variables(outcomes: Outcomes) -> tuple[dict[str, pd.Series], dict[str, str]]:
@@ -147,16 +150,27 @@ def confounders(subject: Subject, seed: int, supervised: str | None = None) -> F
 
     The label that `supervised` the clusters is none.
     """
+    suspects = [(kind, values, False) for kind, values in _recorded(subject)]
+    if all(kind != "purity" for kind, *_ in suspects):
+        suspects += _inferred(subject.cohort)
     table = family(
-        ({"kind": kind, "variable": values.name}, compare(subject.clusters, values, seed))
-        for kind, values in _suspects(subject)
+        (
+            {"kind": kind, "variable": values.name, "descriptive": descriptive},
+            compare(subject.clusters, values, seed),
+        )
+        for kind, values, descriptive in suspects
         if values.name != supervised
     )
     if table.empty:
         return Findings(summary={"confounders": {"tested": [], "flagged": []}})
-    table["flagged"] = (table["q_value"] < FLAG_LEVEL) & (table["effect"] >= MIN_EFFECT)
+    table["descriptive"] = table.pop("descriptive")
+    least = np.where(table["descriptive"], MIN_MARKER_EFFECT, MIN_EFFECT)
+    table["flagged"] = (table["q_value"] < FLAG_LEVEL) & (table["effect"] >= least)
     flagged, warnings = table[table["flagged"]], []
     for kind, name, effect, q in flagged[["kind", "variable", "effect", "q_value"]].to_numpy():
+        if kind in ("composition", "proliferation"):
+            warnings.append(note(f"clusters_follow_{kind}", variable=name, effect=effect))
+            continue
         named = name if kind in words(name).split() else f"{name} ({kind})"
         advice = note(f"confounder_{'corrected' if name == subject.outcomes.batch else kind}")
         warnings.append(
@@ -166,7 +180,16 @@ def confounders(subject: Subject, seed: int, supervised: str | None = None) -> F
     return Findings({"confounders": table}, {"confounders": summary}, warnings)
 
 
-def _suspects(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
+def _inferred(cohort: Cohort) -> Iterator[tuple[str, pd.Series, bool]]:
+    """Yield each marker score's kind and values, and whether its assay shaped the clusters."""
+    if found := best_scores(cohort, activity_assays(cohort), MARKERS, MIN_MARKERS):
+        assay, scores = cohort.assays[found[0]], found[1]
+        for name, values in zip(scores.names, scores.values.T.astype(float), strict=True):
+            kind = "proliferation" if name == "proliferation" else "composition"
+            yield kind, pd.Series(values, name=f"{name} score"), bool(assay.discovery.any())
+
+
+def _recorded(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
     gaps = (
         ("missingness", pd.Series(assay.measured, name=f"missingness of {name}"))
         for name, assay in subject.cohort.assays.items()

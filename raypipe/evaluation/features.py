@@ -16,7 +16,7 @@ from raypipe.data.cohort import Assay, Cohort, feature_labels
 from raypipe.evaluation import LEVEL, Subject
 from raypipe.stats.group_tests import over_representation
 from raypipe.stats.ranks import Association, contrasts, leading, spearman
-from raypipe.stats.scaling import fit_scaler, standardise
+from raypipe.stats.scaling import directions, fit_scaler, standardise
 from raypipe.storage.records import Findings
 
 MIN_SET_SIZE = 5
@@ -108,14 +108,41 @@ def features(subject: Subject, name: str) -> Findings:
     markers = _markers(tested, subject.clusters)
     tables = {"score_features": _correlations(tested, subject.scores), "markers": markers}
     if not markers.empty:
-        tables["marker_heatmap"] = _heatmap(assay, markers, subject.clusters)
+        tables["marker_heatmap"] = _heatmap(assay, markers, subject)
     lists = markers[["cluster", "direction", "feature"]]
     if (enrichment := enriched_sets(assay, columns, lists, subject.cohort.gene_sets)) is not None:
         tables["enrichment"] = enrichment
     return Findings(tables).with_column("assay", name)
 
 
-def _strongest(t: np.ndarray, listed: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+def variance_explained(subject: Subject, name: str) -> Findings:
+    """Return the share of an assay's variance that each score explains alone, and the clusters."""
+    assay = subject.cohort.assays[name]
+    scaler = fit_scaler(assay.values, np.ones(len(assay.features), bool), MAX_TESTED)
+    if len(scaler.columns) == 0:
+        return Findings()
+    rows = np.flatnonzero(assay.measured)
+    scores = directions(standardise(subject.scores.to_numpy(np.float32)[rows]).T)
+    groups = subject.clusters[rows]
+    members = directions((groups == np.unique(groups)[:, None]).astype(np.float32))
+    axes, explained, total = np.vstack([scores, members]), 0.0, 0.0
+    n_blocks = -(-len(rows) * len(scaler.columns) // _BLOCK_ELEMENTS)
+    for block in np.array_split(np.arange(len(scaler.columns)), n_blocks):
+        values = assay.values[np.ix_(rows, scaler.columns[block])]
+        centred = np.nan_to_num(values - scaler.centre[block].astype(np.float32), copy=False)
+        explained += np.square(axes @ centred).sum(axis=1, dtype=float)
+        total += np.square(centred).sum(dtype=float)
+    by_score, by_cluster = np.split(np.divide(explained, total), [len(scores)])
+    tables = {
+        "variance_explained": pd.DataFrame(
+            {"score": subject.scores.columns, "r_squared": by_score}
+        ),
+        "variance_explained_total": pd.DataFrame({"r_squared": [by_cluster.sum()]}),
+    }
+    return Findings(tables).with_column("assay", name)
+
+
+def strongest(t: np.ndarray, listed: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows and columns of each row's `limit` largest listed statistics, best first."""
     order = leading(np.abs(t) * listed, limit)
     rows, ranks = np.nonzero(np.take_along_axis(listed, order, axis=1))
@@ -124,7 +151,7 @@ def _strongest(t: np.ndarray, listed: np.ndarray, limit: int) -> tuple[np.ndarra
 
 def _correlations(tested: _Tested, scores: pd.DataFrame) -> pd.DataFrame:
     found = tested.associate(spearman, scores.to_numpy(float))
-    rows, columns = _strongest(found.t, found.below(CORRELATION_LEVEL), MAX_PER_SCORE)
+    rows, columns = strongest(found.t, found.below(CORRELATION_LEVEL), MAX_PER_SCORE)
     rho = found.effect[rows, columns].astype(float)
     return pd.DataFrame(
         {"score": scores.columns[rows], "feature": tested.names(columns), "rho": rho}
@@ -137,7 +164,7 @@ def _markers(tested: _Tested, clusters: np.ndarray) -> pd.DataFrame:
     in_log2 = tested.assay.recipe.scale in _LOG2_SCALES
     tables = []
     for direction, side in (("up", found.t > 0), ("down", found.t < 0)):
-        rows, columns = _strongest(found.t, listed & side, MAX_MARKERS)
+        rows, columns = strongest(found.t, listed & side, MAX_MARKERS)
         numbers, difference = np.unique(clusters[tested.rows])[rows], found.effect[rows, columns]
         values = tested.assay.values[:, tested.columns[columns]]
         mean = np.nanmean(np.where(clusters[:, None] == numbers, values, np.nan), 0, float)
@@ -155,18 +182,20 @@ def _markers(tested: _Tested, clusters: np.ndarray) -> pd.DataFrame:
     return pd.concat(tables).sort_values("cluster", kind="stable")
 
 
-def _heatmap(assay: Assay, markers: pd.DataFrame, clusters: np.ndarray) -> pd.DataFrame:
+def _heatmap(assay: Assay, markers: pd.DataFrame, subject: Subject) -> pd.DataFrame:
     """Return z-scores of each cluster's strongest markers, for patients spread over the clusters.
 
     A feature is shown once, and for a cluster in which it is up if there is one.
     """
-    strongest = markers.sort_values("t", key=np.abs, ascending=False, kind="stable")
-    best = strongest.groupby("cluster").head(4 * HEATMAP_MARKERS)
+    ordered = markers.sort_values("t", key=np.abs, ascending=False, kind="stable")
+    best = ordered.groupby("cluster").head(4 * HEATMAP_MARKERS)
     best = best.sort_values("direction", ascending=False, kind="stable").drop_duplicates("feature")
     shown = best.groupby("cluster").head(HEATMAP_MARKERS).sort_values("cluster", kind="stable")
+    clusters, samples = subject.clusters, np.array(subject.cohort.samples, object)
     order = np.argsort(clusters, kind="stable")
     rows = order[:: -(-len(order) // HEATMAP_PATIENTS)]
     values = assay.values[:, pd.Index(assay.features).get_indexer(shown["feature"])]
     patients = pd.DataFrame({"cluster": clusters[rows], "patient": np.arange(len(rows))})
+    patients["sample"] = samples[rows]
     names = shown[["feature", "gene"]].assign(marker_of=shown["cluster"])
     return names.merge(patients, how="cross").assign(z=standardise(values)[rows].T.ravel())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import hypergeom, rankdata
+from scipy.stats import rankdata
 from sklearn import config_context
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, roc_curve
@@ -16,6 +16,7 @@ from raypipe.evaluation import Subject, q_values
 from raypipe.evaluation.out_of_fold import FoldScores
 from raypipe.execution.work import Work
 from raypipe.notes import note
+from raypipe.stats.group_tests import fisher_greater
 from raypipe.stats.scaling import standardise, stratified_folds
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
@@ -108,7 +109,7 @@ def agreement(subject: Subject, label: str) -> Findings:
     counts = pairs.value_counts().sort_index().reset_index(name="n")
     sizes, totals = (counts.groupby(key)["n"].transform("sum") for key in ("cluster", "class"))
     counts["expected"] = sizes * totals / len(pairs)
-    counts["p_value"] = hypergeom.sf(counts["n"] - 1, len(pairs), totals, sizes).clip(0, 1)
+    counts["p_value"] = fisher_greater(counts["n"], sizes, totals, len(pairs))
     empty = np.ones(pairs.nunique().prod() - len(counts))
     counts["q_value"] = q_values(np.append(counts["p_value"], empty))[: len(counts)]
     return Findings(

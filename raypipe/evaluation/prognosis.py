@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from raypipe.config import Settings
 from raypipe.evaluation import Subject
@@ -23,6 +24,12 @@ COVARIATE_PENALTY = 1.0
 SELECTION_LEVEL = 0.05
 MAX_SELECTED = 30
 RESAMPLES = 1000
+_FITTING = 2**0.5
+"""By how much the resampled standard error is widened, since it takes the fitted models as given.
+
+Of two patients in different folds, each trains the model that scores the other. Where the model is
+mostly noise those two terms are one, so the variance is twice that of independent terms.
+"""
 
 
 def held_out_risks(
@@ -32,14 +39,14 @@ def held_out_risks(
     held_out: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Return the risks of the `held_out` patients with the factors, and from covariates alone.
+    """Return the risks of the `held_out` patients from both kinds of term, then from each alone.
 
     The ridge penalty is the one with most concordant pairs in an inner cross-validation, which
     repeats the scaling and the selection of factors.
 
     Returns
     -------
-    Shape ``(2, n_held_out)``.
+    Shape ``(3, n_held_out)``: from both, from the covariates, and from the factors.
     """
     training = ~held_out
     known = follow_up[training]
@@ -50,12 +57,8 @@ def held_out_risks(
         )
         concordant += pair_counts(risks, known[inner])[0][:, 0]
     chosen = PENALTIES[concordant.argmax(), None]
-    return np.vstack(
-        [
-            _fold_risks(terms, covariates, known, held_out, chosen)
-            for terms in (factors, factors[:, :0])
-        ]
-    )
+    models = (factors, covariates), (factors[:, :0], covariates), (factors, covariates[:, :0])
+    return np.vstack([_fold_risks(*terms, known, held_out, chosen) for terms in models])
 
 
 def _fold_risks(
@@ -82,6 +85,7 @@ def _fold_risks(
 class _SurvivalData(NamedTuple):
     scores: FoldScores
     patients: Patients
+    clusters: np.ndarray | None
     folds: np.ndarray
 
 
@@ -120,16 +124,21 @@ def prognosis(
 def concordance(
     subject: Subject, endpoint: str, patients: Patients, settings: Settings, work: Work
 ) -> dict[str, object]:
-    """Return the c-index of the scores with the covariates, of the latter alone, and the gain."""
+    """Return the c-index of the scores with the covariates, of each alone, and of the clusters.
+
+    Clusters that were supervised have seen the outcomes, and get none.
+    """
     rng = generator(settings.seed, "c-index", endpoint)
     repeats = settings.evaluation.repeats or settings.preset.c_index_repeats
     events = patients.follow_up.event
     folds = np.vstack([stratified_folds(events, FOLDS, rng) for _ in range(repeats)])
-    data = _SurvivalData(FoldScores.of(subject, settings, patients.positions), patients, folds)
+    clusters = subject.clusters[patients.positions] if settings.supervise is None else None
+    scores = FoldScores.of(subject, settings, patients.positions)
+    data = _SurvivalData(scores, patients, clusters, folds)
     refit = not data.scores.transductive
     results = work.map(f"c-index of {endpoint}", _risks, data, range(len(folds)), stacked=refit)
     indices = _indices([result.risks for result in results], folds, patients.follow_up, rng)
-    return {**indices, "transductive": data.scores.transductive}
+    return {**indices, "c_index_terms": list(patients.covariates), "transductive": not refit}
 
 
 def _risks(data: _SurvivalData, fold: int, device: str) -> _Risks:
@@ -141,6 +150,11 @@ def _risks(data: _SurvivalData, fold: int, device: str) -> _Risks:
         held_out,
         generator(data.scores.settings.seed, "c-index", "inner", fold),
     )
+    if data.clusters is not None:
+        members = (data.clusters[:, None] == np.unique(data.clusters)).astype(float)
+        known = patients.follow_up[~held_out]
+        of_clusters = _fold_risks(members[:, :0], members, known, held_out, PENALTIES[:1])
+        risks = np.vstack([risks, of_clusters])
     return _Risks(risks)
 
 
@@ -158,10 +172,17 @@ def _indices(
     if not pairs.any():
         return {"c_index": None}
     defined, informative = pairs.any(axis=0), pairs[:, 0] > 0
-    joint, alone = concordant.sum(axis=0)[:, defined] / pairs.sum(axis=0)[defined]
-    indices = {"c_index": joint, "c_index_covariates": alone, "c_index_gain": joint - alone}
+    names = ("c_index", "c_index_covariates", "c_index_scores", "c_index_clusters")
+    resampled = concordant.sum(axis=0)[:, defined] / pairs.sum(axis=0)[defined]
+    indices = dict(zip(names, resampled, strict=False))
+    indices["c_index_gain"] = indices["c_index"] - indices["c_index_covariates"]
+    reach = _FITTING * stdtrit(follow_up.event.sum() - 1, 0.975) * np.array([-1, 1])
+    intervals = {
+        f"{name}_interval": (values[0] + reach * values.std()).clip(-(name == "c_index_gain"), 1)
+        for name, values in indices.items()
+    }
     return {
         **{name: values[0] for name, values in indices.items()},
-        **{f"{name}_interval": np.quantile(v, [0.025, 0.975]) for name, v in indices.items()},
+        **intervals,
         "c_index_fold_sd": np.std(concordant[informative, 0, 0] / pairs[informative, 0]),
     }

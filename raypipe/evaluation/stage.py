@@ -19,16 +19,16 @@ from raypipe.embedding.stage import METHODS, embedding, members
 from raypipe.errors import FitError, InputError
 from raypipe.evaluation import Subject, entries
 from raypipe.evaluation.clinical import clinical, confounders, selection
-from raypipe.evaluation.features import features, prognostic_enrichment
+from raypipe.evaluation.features import features, prognostic_enrichment, variance_explained
 from raypipe.evaluation.hazards import MIN_EVENTS, complete_cases
 from raypipe.evaluation.labels import agreement, classification
-from raypipe.evaluation.mutations import mutations
 from raypipe.evaluation.out_of_fold import disclosure, out_of_fold
 from raypipe.evaluation.prognosis import concordance, prognosis
 from raypipe.evaluation.survival import (
     arms,
     compare_survival,
     holm_adjusted,
+    split_survival,
     survival_by_cluster,
     treatment_effects,
 )
@@ -44,8 +44,7 @@ TABLES = (
     | {"clinical_tests", "clinical_left_out", "patient_characteristics"}
     | {"confounders", "complete_cases"}
     | {"markers", "marker_heatmap", "score_features", "enrichment", "prognostic_enrichment"}
-    | {"mutation_burden", "mutation_load", "mutation_enrichment", "pathway_burden"}
-    | {"oncoprint", "oncoprint_cells"}
+    | {"split_survival", "variance_explained", "variance_explained_total"}
     | {"each_assay", "each_assay_survival", "each_assay_labels", "each_assay_clusters"}
 )
 JOINT = "joint"
@@ -181,20 +180,21 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
             prognosis(subject, endpoint, settings, work, unseen),
             marked,
         ]
+        if unseen is subject:  # Refits have no tree, and a supervised one has seen the outcomes.
+            table = clustering.clusters
+            found.append(split_survival(subject, table, endpoint, settings, candidates=candidates))
         if (column := settings.evaluation.treatment) is not None:
             given = arms(subject.outcomes, column)
             found.append(treatment_effects(unseen, endpoint, given, settings))
         parts.append(Findings.merge(found).about("endpoint", endpoint))
-    seed, structured = settings.seed, clustering.findings.summary.get("verdict") != "none"
+    seed = settings.seed
     parts += [
         confounders(subject, seed, settings.supervise),
         selection(subject, seed),
         clinical(subject, unseen, seed),
     ]
-    for name, assay in subject.cohort.assays.items():
-        parts.append(features(subject, name))
-        if assay.traits.binary:
-            parts.append(mutations(subject, name, seed, structured=structured))
+    for name in subject.cohort.assays:
+        parts += [features(subject, name), variance_explained(subject, name)]
     findings = Findings.merge(parts)
     relevant = {
         name: cast(list[str], one.get("relevant_scores", []))

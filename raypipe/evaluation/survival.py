@@ -10,7 +10,7 @@ from raypipe.config import Settings
 from raypipe.data.cohort import Outcomes
 from raypipe.data.outcomes import as_categories, category_keys
 from raypipe.errors import InputError
-from raypipe.evaluation import MIN_GROUP, Subject, entries, q_values
+from raypipe.evaluation import MIN_GROUP, Subject, entries, q_values, splits
 from raypipe.evaluation.hazards import (
     MIN_EVENTS,
     Patients,
@@ -182,6 +182,40 @@ def survival_by_cluster(
         "permutations": permutations,
     }
     return Findings({"survival_by_cluster": table}, summary | tested, warnings)
+
+
+def split_survival(
+    subject: Subject, table: pd.DataFrame, endpoint: str, settings: Settings, *, candidates: int = 1
+) -> Findings:
+    """Compare survival between the subgroups of each split in the `table` of clusters."""
+    positions, follow_up = followed(subject, endpoint)
+    parts = []
+    for split, members, subgroups in splits(table):
+        known = np.isin(members, positions)
+        groups, own = subgroups[known], follow_up[positions.searchsorted(members[known])]
+        names, sizes = np.unique(groups, return_counts=True)
+        if len(names) < 2 or not own.event.any():
+            continue
+        rng, permutations = (
+            generator(settings.seed, "log-rank", endpoint, split),
+            logrank_permutations(settings),
+        )
+        test = logrank_test(own, groups, permutations=permutations, rng=rng, stop_early=True)
+        rows = {
+            "split": split,
+            "subgroup": names.astype(object),
+            "n": sizes,
+            "events": test.observed.astype(int),
+            "expected_events": test.expected,
+            "median": [kaplan_meier(own[groups == name]).median()[0] for name in names],
+            "p_value": min(1.0, candidates * test.p_value),
+        }
+        parts.append(pd.DataFrame(rows))
+    if not parts:
+        return Findings()
+    adjusted = q_values(np.array([part["p_value"][0] for part in parts]))
+    found = pd.concat(part.assign(q_value=q) for part, q in zip(parts, adjusted, strict=True))
+    return Findings({"split_survival": found})
 
 
 def holm_adjusted(findings: Findings) -> Findings:

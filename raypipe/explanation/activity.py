@@ -1,23 +1,28 @@
 """Gene-set activity: the mean z-score of a set's features, beside that of random sets."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
+from raypipe.data.gene_scores import (
+    MARKERS,
+    MIN_MARKERS,
+    GeneSets,
+    SetScores,
+    activity_assays,
+    best_scores,
+    linked_scaler,
+    set_scores,
+)
 from raypipe.notes import note
 from raypipe.stats.ranks import contrasts
-from raypipe.stats.scaling import Scaler, fit_scaler, moments, row_blocks
+from raypipe.stats.scaling import Scaler, moments, row_blocks
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
 MIN_FEATURES = 3
 DRAWS, _GROWTH = 200, 1.5
-
-GeneSets = Mapping[str, Sequence[str]]
 
 
 def _size_steps(sizes: np.ndarray) -> np.ndarray:
@@ -54,32 +59,6 @@ def random_scores(
     return np.vstack(means).swapaxes(0, 1)
 
 
-class SetScores(NamedTuple):
-    """Gene sets in one assay. `values` is ``(n_samples, len(names))``, NaN where unmeasured."""
-
-    names: pd.Index
-    n_features: np.ndarray
-    values: np.ndarray
-
-
-def set_scores(assay: Assay, sets: GeneSets, min_features: int) -> SetScores | None:
-    """Return the mean z-score of each set with enough features that vary, if there is such."""
-    members = pd.Series(sets, dtype=object, name="gene").explode().rename_axis("set").reset_index()
-    links = members.merge(own_genes(assay))[["set", "feature"]].drop_duplicates()
-    scaler = _scaler(assay, links)
-    links = links[links["feature"].isin(scaler.columns)]
-    links = links[links.groupby("set")["feature"].transform("size") >= min_features]
-    if links.empty:
-        return None
-    codes, names = pd.factorize(links["set"])
-    cells = np.ones(len(links), np.float32), (scaler.columns.searchsorted(links["feature"]), codes)
-    matrix = sparse.csr_array(cells, shape=(len(scaler.columns), len(names)))
-    standard = map(scaler.standardise, row_blocks(assay.values))
-    with np.errstate(invalid="ignore"):
-        means = [np.nan_to_num(z) @ matrix / (~np.isnan(z) @ matrix) for z in standard]
-    return SetScores(names, np.bincount(codes), np.vstack(means))
-
-
 def differences(clusters: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return each cluster's mean less the rest's, in standard deviations of the whole column."""
     spread = np.sqrt(moments(values).variance)
@@ -96,50 +75,54 @@ def random_range(assay: Assay, clusters: np.ndarray, sizes: np.ndarray, seed: in
     Shape ``(2, n_clusters, len(sizes))``.
     """
     steps, rng = _size_steps(sizes), generator(seed, "explain", "random sets")
-    drawn = random_scores(assay.values, _scaler(assay, own_genes(assay)), steps, rng)
+    drawn = random_scores(assay.values, linked_scaler(assay, own_genes(assay)), steps, rng)
     found = np.stack([differences(clusters, scores) for scores in drawn], axis=-1)
     limits = np.quantile(found, [0.025, 0.975], axis=1)
     return np.apply_along_axis(lambda at: np.interp(np.log(sizes), np.log(steps), at), 2, limits)
 
 
 def gene_set_activity(cohort: Cohort, clusters: np.ndarray, seed: int) -> Findings:
-    """Describe the clusters by every gene set in every assay of genes."""
+    """Describe the clusters by every gene set in every assay of genes, and score each sample."""
     found = {n: set_scores(a, cohort.gene_sets, MIN_FEATURES) for n, a in cohort.assays.items()}
-    return Findings.merge(
+    parts = [
         Findings({"activity": _by_cluster(scores, clusters, cohort, name, seed)})
         for name, scores in found.items()
         if scores
+    ]
+    if best := next(filter(None, map(found.get, activity_assays(cohort))), None):
+        parts.append(Findings({"gene_set_scores": _by_sample(best, cohort)}))
+    return Findings.merge(parts)
+
+
+def marker_scores(cohort: Cohort, clusters: np.ndarray, seed: int) -> Findings:
+    """Score immune cells, stroma and proliferation, where enough of their markers are measured."""
+    if not (found := best_scores(cohort, activity_assays(cohort), MARKERS, MIN_MARKERS)):
+        return Findings()
+    name, scores = found
+    by_cluster = _by_cluster(scores, clusters, cohort, name, seed)
+    return Findings(
+        {"marker_scores": _by_sample(scores, cohort), "marker_score_activity": by_cluster}
     )
 
 
 def signatures(cohort: Cohort, clusters: np.ndarray, sets: GeneSets, seed: int) -> Findings:
     """Score the user's signatures in the assay that is best for it, of those that reach any."""
-    parts, scored = [], pd.Index([])
-    for name in sorted(cohort.assays, key=lambda name: preference(cohort.assays[name])):
-        if scores := set_scores(cohort.assays[name], sets, 1):
-            scored = scores.names
-            columns = [f"{n} (signature)" if n == "sample" else n for n in scored]
-            table = pd.DataFrame(scores.values.astype(float), columns=columns)
-            table.insert(0, "sample", cohort.samples)
-            by_cluster = _by_cluster(scores, clusters, cohort, name, seed)
-            parts.append(Findings({"signature_scores": table, "signature_activity": by_cluster}))
-            break
+    tables, scored = {}, pd.Index([])
+    if found := best_scores(cohort, [*activity_assays(cohort), *cohort.assays], sets, 1):
+        name, scores = found
+        tables["signature_scores"], scored = _by_sample(scores, cohort), scores.names
+        tables["signature_activity"] = _by_cluster(scores, clusters, cohort, name, seed)
     if absent := [name for name in sets if name not in scored]:
         warning = note("signatures_without_score", n=len(absent), pathway=absent[0])
-        parts.append(Findings(warnings=[warning]))
-    return Findings.merge(parts)
+        return Findings(tables, warnings=[warning])
+    return Findings(tables)
 
 
-def preference(assay: Assay) -> float:
-    """Rank the assays in which more of a gene means more activity, from 0, before all others."""
-    return np.inf if assay.traits.activity_rank is None else assay.traits.activity_rank
-
-
-def _scaler(assay: Assay, links: pd.DataFrame) -> Scaler:
-    """Return the scaler of the linked features that vary."""
-    linked = np.unique(links["feature"].to_numpy(int))
-    scaler = fit_scaler(assay.values[:, linked], np.ones(len(linked), bool), len(linked))
-    return scaler._replace(columns=linked[scaler.columns])
+def _by_sample(scores: SetScores, cohort: Cohort) -> pd.DataFrame:
+    columns = [f"{name} (signature)" if name == "sample" else name for name in scores.names]
+    table = pd.DataFrame(scores.values.astype(float), columns=columns)
+    table.insert(0, "sample", cohort.samples)
+    return table
 
 
 def _by_cluster(

@@ -1,20 +1,26 @@
 """Say what makes each score, each subtype and each patient's place in it."""
 
+from dataclasses import replace
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
 from raypipe.config import Settings
+from raypipe.data.gene_scores import activity_assays
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
 from raypipe.explanation.activity import (
     differences,
     gene_set_activity,
-    preference,
+    marker_scores,
     signatures,
 )
+from raypipe.explanation.copy_number import copy_number
+from raypipe.explanation.differential import differential, gsea, split_markers
 from raypipe.explanation.explainer import Explainer, Inputs, Part, batches
+from raypipe.explanation.headlines import headlines
+from raypipe.explanation.mutations import mutations
 from raypipe.explanation.patients import margin_tables, ranked
 from raypipe.stats.ranks import leading
 from raypipe.stats.scaling import directions
@@ -191,28 +197,45 @@ def _signed(explainer: Explainer, table: pd.DataFrame, activity: pd.DataFrame | 
     """Return each listed pathway's difference in its assay, or jointly in expression or protein."""
     if activity is None:
         return np.full(len(table), np.nan)
-    assays = explainer.cohort.assays
-    levels = [name for name in activity["assay"].unique() if preference(assays[name]) < np.inf]
-    best = min(levels, key=lambda name: preference(assays[name]), default=JOINT)
+    scored = set(activity["assay"])
+    best = next((name for name in activity_assays(explainer.cohort) if name in scored), JOINT)
     keys = [table["cluster"], table["assay"].replace(JOINT, best), table["score"]]
     known = activity.set_index(["cluster", "assay", "gene_set"])["difference"]
     return np.where(table["kind"] == "pathway", known.reindex(keys), np.nan)
 
 
-def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
-    """Return the leading attributions, the gene sets' activity and the signatures' scores."""
-    explainer = Explainer(inputs, settings)
-    cohort, clusters = explainer.cohort, explainer.clusters
-    activity = gene_set_activity(cohort, clusters, settings.seed)
-    top = subtype_scores(explainer, activity.tables.get("activity"), work)
+def describe(inputs: Inputs, seed: int, work: Work) -> Findings:
+    """Say how the clusters differ in their measurements, whatever model found them."""
+    cohort, clustering = inputs.cohort, inputs.clustering
+    clusters, own = clustering.labels, inputs.signatures.sets if inputs.signatures else {}
+    structured = clustering.findings.summary.get("verdict") != "none"
+    table, sets = differential(cohort, clusters), cohort.gene_sets | own
     parts = [
-        Findings({**margin_tables(explainer, work), "subtype_scores": top}),
-        score_findings(explainer, top[top["assay"] == JOINT], work),
-        activity,
+        Findings({"differential": table}),
+        gsea(cohort, table, sets, seed, work),
+        split_markers(cohort, clustering),
+        gene_set_activity(cohort, clusters, seed),
+        marker_scores(cohort, clusters, seed),
     ]
-    if inputs.signatures and (sets := inputs.signatures.sets):
-        parts.append(signatures(cohort, clusters, sets, settings.seed))
-    return Findings.merge(parts)
+    if own:
+        parts.append(signatures(cohort, clusters, own, seed))
+    for name, assay in cohort.assays.items():
+        if assay.traits.binary:
+            parts.append(mutations(cohort, name, clusters, seed, structured=structured))
+        elif assay.traits.segmented:
+            parts.append(copy_number(name, assay, cohort.samples, clusters, seed))
+    found = Findings.merge(parts)
+    chosen = headlines(cohort, clusters, found.tables, sets, structured=structured)
+    return replace(found, tables=found.tables | {"headlines": chosen})
+
+
+def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
+    """Return the leading attributions, and the differences between the clusters."""
+    explainer, described = Explainer(inputs, settings), describe(inputs, settings.seed, work)
+    top = subtype_scores(explainer, described.tables.get("activity"), work)
+    margins = Findings({**margin_tables(explainer, work), "subtype_scores": top})
+    scores = score_findings(explainer, top[top["assay"] == JOINT], work)
+    return Findings.merge([margins, scores, described])
 
 
 STAGE = Stage(
@@ -223,5 +246,10 @@ STAGE = Stage(
     settings={"protocol", "seed", "method"},
     tables={"margins", "patient_scores", "patient_features", "patient_assays"}
     | {"subtype_scores", "subtype_features", "subtype_assays", "subtype_shap"}
-    | {"score_shap", "score_shap_assays", "activity", "signature_scores", "signature_activity"},
+    | {"score_shap", "score_shap_assays", "activity", "signature_scores", "signature_activity"}
+    | {"differential", "gsea", "gene_set_scores", "headlines", "split_markers"}
+    | {"marker_scores", "marker_score_activity"}
+    | {"genome_altered", "copy_number_frequency", "arm_tests"}
+    | {"mutation_burden", "mutation_load", "mutation_enrichment", "pathway_burden"}
+    | {"oncoprint", "oncoprint_cells"},
 )

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import fft, sparse, stats
 from scipy.special import gammaln
 from scipy.stats import false_discovery_control, hypergeom
 
+from raypipe.stats.matching import equal_rows
 from raypipe.stats.scaling import standardise
 
 ENOUGH = 100
@@ -179,6 +181,17 @@ def between_groups(
     return Between(statistic, p_value, permuted)
 
 
+def fisher_greater(
+    observed: ArrayLike, members: ArrayLike, marked: ArrayLike, total: ArrayLike
+) -> np.ndarray:
+    """Return Fisher's one-sided p-value for `observed` marked members. Arguments broadcast."""
+    cases = np.stack(np.broadcast_arrays(observed, total, marked, members), axis=-1)
+    # The tail is slow to sum, and most tables recur.
+    first, kind, _ = equal_rows(cases.reshape(-1, 4))
+    hits, *margins = cases.reshape(-1, 4)[first].T
+    return hypergeom.sf(hits - 1, *margins).clip(0, 1)[kind].reshape(cases.shape[:-1])
+
+
 def stratified_fisher(
     observed: np.ndarray, marked: np.ndarray, members: np.ndarray, total: np.ndarray
 ) -> np.ndarray:
@@ -241,9 +254,6 @@ class Enrichment(NamedTuple):
 def over_representation(sets: sparse.csr_array, listed: np.ndarray) -> Enrichment:
     """Test the `listed` genes against `sets`, 0 or 1 of shape ``(n_sets, n_background_genes)``."""
     sizes, overlap = sets.sum(axis=1), sets @ listed.astype(int)
-    # The tail is slow to sum, and most sets share their size and overlap with another.
-    cases, which = np.unique(sizes * (len(listed) + 1) + overlap, return_inverse=True)
-    size, common = np.divmod(cases, len(listed) + 1)
-    p_values = hypergeom.sf(common - 1, len(listed), size, listed.sum()).clip(0, 1)[which]
+    p_values = fisher_greater(overlap, sizes, listed.sum(), len(listed))
     expected = sizes * listed.mean()
     return Enrichment(sizes, overlap, expected, p_values, false_discovery_control(p_values))

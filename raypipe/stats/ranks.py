@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import digamma, polygamma, stdtr, stdtrit
+
+from raypipe.stats.scaling import group_moments
 
 
 class _Ties(NamedTuple):
@@ -108,21 +110,49 @@ def spearman(factors: np.ndarray, features: np.ndarray) -> Association:
     return Association(rho, rho * np.sqrt(freedom / (1 - rho**2).clip(1e-12)), freedom)
 
 
-def contrasts(groups: np.ndarray, features: np.ndarray) -> Association:
-    """Compare each group, in sorted order, with all others by Student's t-test.
+def contrasts(groups: np.ndarray, features: np.ndarray, *, moderated: bool = False) -> Association:
+    """Compare each group, in sorted order, with all others by a t-test of the means' difference.
 
-    The effect is the difference in means. With under two values on a side, t is 0.
+    Student's t is 0 with under two values on a side. The `moderated` t is limma's (Smyth 2004),
+    which draws each feature's variance towards those of the others, and is NaN with none on a side.
     """
-    seen = ~np.isnan(features)
-    counts = seen.sum(axis=0)
-    filled = np.nan_to_num(features.astype(float))
-    centred = (filled - filled.sum(axis=0) / counts.clip(1)) * seen
-    members = (groups == np.unique(groups)[:, None]).astype(float)
-    inside = members @ seen
-    balance = (inside * (counts - inside) / counts.clip(1)).clip(1e-12)
-    testable = (inside >= 2) & (counts - inside >= 2)
-    difference = np.where(testable, members @ centred / balance, 0)
-    freedom = (counts - 2).clip(1)
-    variance = ((centred**2).sum(axis=0) - balance * difference**2) / freedom
-    t = difference * np.sqrt(balance / variance.clip(1e-24))
-    return Association(difference, t, freedom)
+    inside, means, variances = group_moments(features, groups == np.unique(groups)[:, None])
+    counts = inside.sum(axis=0)
+    outside, centred = counts - inside, means - (inside * means).sum(axis=0) / counts.clip(1)
+    centred[
+        :, np.abs(inside * centred).sum(axis=0) <= 1e-12 * np.abs(inside * means).sum(axis=0)
+    ] = 0
+    smaller, balance = np.minimum(inside, outside), inside * outside / counts.clip(1)
+    difference = np.where(smaller >= 1, centred * counts / outside.clip(1), 0)
+    squares = (inside * (variances + centred**2)).sum(axis=0) - balance * difference**2
+    if moderated:
+        residual = counts - (inside > 0) - (outside > 0)
+        variance, freedom = np.stack(list(map(_moderate, squares.clip(0), residual)), axis=1)
+        difference[smaller < 1] = np.nan
+    else:
+        freedom = (counts - 2).clip(1)
+        variance, difference = squares / freedom, difference * (smaller >= 2)
+    return Association(difference, difference * np.sqrt(balance / variance.clip(1e-24)), freedom)
+
+
+def _moderate(squares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Return the posterior variances and their degrees of freedom, as limma's `eBayes` does.
+
+    The prior is the scaled F distribution with the mean and variance of the log variances.
+    """
+    variances, known = squares / freedom.clip(1), freedom > 0
+    if known.sum() < 2:
+        return np.array([np.where(known, variances, np.nan), freedom])
+    floored = variances[known].clip(1e-5 * (np.median(variances[known]) or 1))
+    halves, which = np.unique(freedom[known] / 2, return_inverse=True)
+    logs = np.log(floored) - (digamma(halves) - np.log(halves))[which]
+    excess = logs.var(ddof=1) - polygamma(1, halves)[which].mean()
+    if excess <= 0:
+        return np.array(np.broadcast_arrays(floored.mean(), np.full(len(freedom), freedom.sum())))
+    half = 0.5 + 1 / excess
+    for _ in range(20):  # Newton's method inverts the trigamma function.
+        value = polygamma(1, half)
+        half += value * (1 - value / excess) / polygamma(2, half)
+    prior = np.exp(logs.mean() + digamma(half) - np.log(half))
+    total = freedom + 2 * half
+    return np.array([(squares + 2 * half * prior) / total, np.minimum(total, freedom.sum())])

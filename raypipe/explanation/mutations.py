@@ -6,12 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.stats import hypergeom
 
-from raypipe.data.cohort import Assay
-from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.data.cohort import Assay, Cohort
+from raypipe.evaluation import LEVEL, MIN_GROUP, q_values
 from raypipe.notes import Note, note
-from raypipe.stats.group_tests import burden_strata, kruskal_wallis, stratified_fisher
+from raypipe.stats.group_tests import (
+    burden_strata,
+    fisher_greater,
+    kruskal_wallis,
+    stratified_fisher,
+)
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
@@ -31,15 +35,17 @@ class _Sequenced(NamedTuple):
     uncovered: np.ndarray
 
 
-def mutations(subject: Subject, name: str, seed: int, *, structured: bool = True) -> Findings:
+def mutations(
+    cohort: Cohort, name: str, clusters: np.ndarray, seed: int, *, structured: bool = True
+) -> Findings:
     """Describe the clusters by one assay of mutations.
 
     Clusters that are not `structured` are cut along whatever informed them, so a gene that did is
     never called enriched in them.
     """
-    assay, samples = subject.cohort.assays[name], np.array(subject.cohort.samples)
+    assay, samples = cohort.assays[name], np.array(cohort.samples)
     rows = np.flatnonzero(assay.measured)
-    groups = subject.clusters[rows]
+    groups = clusters[rows]
     if len(np.unique(groups)) < 2:
         return Findings()
     mutated, uncovered = sparse.csc_array((assay.values > 0)[rows]), np.isnan(assay.values)[rows]
@@ -54,6 +60,15 @@ def mutations(subject: Subject, name: str, seed: int, *, structured: bool = True
         "mutation_load": quartiles.astype({"n": int}).reset_index(names="cluster"),
         "mutation_burden": pd.DataFrame({"sample": samples, "mutated_genes": loads}),
     }
+    if assay.territory:
+        # A matrix says only which genes are mutated, and a list also how often.
+        listed = None if assay.variants is None else assay.variants["sample"].value_counts()
+        variants = (
+            load if listed is None else listed.reindex(samples[rows], fill_value=0).to_numpy()
+        )
+        rates = pd.Series(variants / assay.territory, rows)
+        tables["mutation_burden"]["per_megabase"] = rates
+        tables["mutation_load"]["median_per_megabase"] = rates.groupby(groups).median().to_numpy()
     summary = {"load_p_value": kruskal_wallis(groups, burden[:, None], rng).p_value[0]}
 
     counts = mutated.sum(axis=0)
@@ -65,7 +80,7 @@ def mutations(subject: Subject, name: str, seed: int, *, structured: bool = True
         tables |= {"mutation_enrichment": genes, **_oncoprint(assay, samples, frequent, enriched)}
         summary["enriched"] = {str(n): list(of) for n, of in enriched.groupby("cluster")["gene"]}
         summary["descriptive"] = genes["descriptive"].any()
-    if (pathways := _pathways(assay, data, subject.cohort.gene_sets, rng)) is not None:
+    if (pathways := _pathways(assay, data, cohort.gene_sets, rng)) is not None:
         differs = (pathways[["q_value", "burden_q_value"]] < LEVEL).all(axis=1) & structured
         tables["pathway_burden"] = pathways
         summary["pathways"] = pathways["pathway"][differs].unique()
@@ -94,7 +109,7 @@ def _genes(assay: Assay, data: _Sequenced, columns: np.ndarray) -> pd.DataFrame:
     marked, total = (np.tile(part.sum(axis=0), (shape[0], 1)) for part in (hits, members))
     hits, members = hits.reshape(marked.shape), members.reshape(marked.shape)
     a, n, m, everyone = (part.sum(axis=1) for part in (hits, members, marked, total))
-    p_values = hypergeom.sf(a - 1, everyone, m, n).clip(0, 1)
+    p_values = fisher_greater(a, n, m, everyone)
     adjusted = stratified_fisher(a, marked, members, total)
     with np.errstate(divide="ignore", invalid="ignore"):
         table = pd.DataFrame(
@@ -134,6 +149,13 @@ def _oncoprint(
     }
     columns, rows = np.nonzero((values != 0).T & assay.measured)
     cells = {"sample": samples[rows], "gene": genes[columns], "mutated": values[rows, columns]}
+    if assay.variants is not None:
+        shown = assay.variants[assay.variants["feature"].isin(names.get_indexer(genes))]
+        by_cell = shown["variant_class"].astype(str).groupby([shown["sample"], shown["feature"]])
+        classes = by_cell.first().mask(by_cell.nunique() > 1, "Multiple")
+        cells["variant_class"] = classes.reindex(
+            [cells["sample"], names.get_indexer(cells["gene"])]
+        ).to_numpy()
     return {"oncoprint": pd.DataFrame(listed), "oncoprint_cells": pd.DataFrame(cells)}
 
 
@@ -179,6 +201,20 @@ def _pathways(
         None, None, "pathway", "mean_share", ignore_index=False
     )
     table = table.reset_index().join(tests, on="pathway")
+    by_gene = (groups == np.unique(groups)[:, None]).astype(int) @ data.mutated[large]
+    table = table.merge(_top_genes(pairs, by_gene, np.unique(groups)), how="left")
     table.insert(0, "genes", table["pathway"].map(pd.Series(sizes.astype(int), names)))
     table.insert(0, "pathway", table.pop("pathway"))
     return table.sort_values("p_value", kind="stable")
+
+
+def _top_genes(pairs: pd.DataFrame, counts: np.ndarray, numbers: np.ndarray) -> pd.DataFrame:
+    """Return each pathway's most mutated gene in each cluster, and its share of the mutations."""
+    tables = []
+    for number, by_feature in zip(numbers, counts, strict=True):
+        hits = pairs.assign(hits=by_feature[pairs["feature"]]).query("hits > 0")
+        hits = hits.assign(share=hits["hits"] / hits.groupby("index")["hits"].transform("sum"))
+        top = hits.sort_values(["hits", "gene"], ascending=[False, True]).drop_duplicates("index")
+        names = {"index": "pathway", "gene": "top_gene", "share": "top_gene_share"}
+        tables.append(top[list(names)].rename(columns=names).assign(cluster=number))
+    return pd.concat(tables)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from raypipe.evaluation.mutations import mutations
-from tests.evaluation.subjects import subject_of
+from raypipe.explanation.mutations import mutations
 from tests.support.planted import clusters_of, cohort_of
 
 CLUSTERS = np.repeat([1, 2, 3], [70, 50, 30])
@@ -20,8 +19,7 @@ def described(values, clusters=CLUSTERS, **options):
     cohort = cohort_of(mutations=values)
     genes = cohort.assays["mutations"].features
     sets = {f"S{first}": [*genes[first : first + 20], "OTHER"] for first in range(0, 200, 20)}
-    subject = subject_of(clusters, cohort=replace(cohort, gene_sets=sets))
-    found = mutations(subject, "mutations", 0, **options)
+    found = mutations(replace(cohort, gene_sets=sets), "mutations", clusters, 0, **options)
     return found.tables, found.summary["mutations"]["mutations"], found.warnings
 
 
