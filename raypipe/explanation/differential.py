@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from raypipe.clustering.partition import Clustering
 from raypipe.data.cohort import Assay, Cohort, own_genes
 from raypipe.data.gene_scores import GeneSets, activity_assays
 from raypipe.evaluation import LEVEL, q_values, splits
@@ -67,10 +66,10 @@ def differential(cohort: Cohort, clusters: np.ndarray) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def split_markers(cohort: Cohort, clustering: Clustering) -> Findings:
-    """List the features that set each subgroup apart from the others of its split."""
+def split_markers(cohort: Cohort, clusters: pd.DataFrame) -> Findings:
+    """List the features that set each subgroup in the table `clusters` apart from its siblings."""
     parts = []
-    for split, members, subgroups in splits(clustering.clusters):
+    for split, members, subgroups in splits(clusters):
         for name, assay in cohort.assays.items():
             found = compare(subgroups, assay.values[members], binary=assay.traits.binary)
             statistic = np.nan_to_num(found.statistic)

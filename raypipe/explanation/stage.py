@@ -213,7 +213,7 @@ def describe(inputs: Inputs, seed: int, work: Work) -> Findings:
     parts = [
         Findings({"differential": table}),
         gsea(cohort, table, sets, seed, work),
-        split_markers(cohort, clustering),
+        split_markers(cohort, clustering.clusters),
         gene_set_activity(cohort, clusters, seed),
         marker_scores(cohort, clusters, seed),
     ]

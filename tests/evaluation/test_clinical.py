@@ -7,6 +7,7 @@ from scipy import stats
 
 from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
+from raypipe.data.gene_scores import MARKERS
 from raypipe.data.ingest import read_study
 from raypipe.data.variables import confounder_kind, technical_columns
 from raypipe.evaluation.clinical import clinical, confounders, selection
@@ -98,6 +99,23 @@ def test_a_plate_shift_and_a_dilution_series_are_flagged_by_name():
 
         assert found.summary["confounders"]["flagged"] == [name]
         assert name in str(found.warnings[0])
+
+
+def test_marker_scores_stand_in_for_a_purity_that_is_not_given():
+    values = np.random.default_rng(0).normal(size=(120, 30))
+    values[:, :8] += 2 * (CLUSTERS == 1)[:, None]
+    cohort = cohort_of(expression=values)
+    cohort.assays["expression"].genes.loc[:15, "gene"] = (
+        MARKERS["stromal"][:8] + MARKERS["immune"][:8]
+    )
+
+    inferred = confounders(subject_of(CLUSTERS, cohort=cohort), 0)
+    given = confounders(subject_of(CLUSTERS, {"purity": np.linspace(0, 1, 120)}, cohort=cohort), 0)
+
+    tested = ["immune score", "stromal score"]
+    assert inferred.summary["confounders"] == {"tested": tested, "flagged": ["stromal score"]}
+    assert "model-compiled" in str(inferred.warnings[0])
+    assert given.summary["confounders"]["tested"] == ["purity"]
 
 
 def test_the_site_in_a_barcode_and_the_studys_batch_count_once_each():

@@ -5,11 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from lifelines import CoxPHFitter
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
 from statsmodels.stats.multitest import multipletests
 
 from raypipe.data.cohort import Outcomes
 from raypipe.evaluation import Subject
 from raypipe.evaluation import stage as evaluate
+from raypipe.evaluation.features import variance_explained
 from raypipe.evaluation.hazards import covariate_terms
 from raypipe.evaluation.out_of_fold import FoldScores
 from raypipe.evaluation.prognosis import _indices, prognosis
@@ -49,7 +52,9 @@ def evaluated(inputs, clinical=None, endpoints=None, settings=SETTINGS, **column
 def prognosis_of(scores, outcome, covariates=None):
     clinical = pd.DataFrame(covariates, index=outcome.index)
     outcomes = Outcomes(clinical, {"OS": outcome}, list(clinical))
-    subject = Subject(None, outcomes, pd.DataFrame(scores).add_prefix("LF"), None, {})
+    subject = Subject(
+        None, outcomes, pd.DataFrame(scores).add_prefix("LF"), 1 + (scores[:, 0] > 0), {}
+    )
     return prognosis(subject, "OS", SETTINGS, Work())
 
 
@@ -70,6 +75,8 @@ def test_planted_classes_hazards_and_gene_sets_are_found(cohort):
     assert survival["p_value"] < 0.01
     assert survival["c_index"] > 0.6
     assert survival["c_index_covariates"] == 0.5
+    assert survival["c_index_scores"] == survival["c_index"]
+    assert survival["c_index_clusters_interval"][0] > 0.55
     assert survival["transductive"]
     assert survival["relevant_scores"][0] == "PC1"
     best = tables["enrichment"].nsmallest(1, "q_value").iloc[0]
@@ -89,6 +96,8 @@ def test_shuffled_outcomes_give_a_c_index_of_a_half():
     ]
 
     assert np.mean([summary["c_index"] for summary in found]) == pytest.approx(0.5, abs=0.02)
+    for name in ("c_index_interval", "c_index_clusters_interval"):
+        assert np.mean([one[name][0] <= 0.5 <= one[name][1] for one in found]) >= 0.93
     assert np.mean([bool(summary["relevant_scores"]) for summary in found]) <= 0.1
 
 
@@ -100,7 +109,8 @@ def test_scores_that_only_restate_stage_gain_nothing():
         named = np.array(["Stage IA", "Stage IIB", "Stage III", "Stage IV"])[stage]
         found.append(prognosis_of(scores, endpoint(rng, 0.8 * stage), {"stage": named}).summary)
 
-    means = pd.DataFrame(found)[["c_index_covariates", "c_index_gain"]].mean()
+    means = pd.DataFrame(found)[["c_index_covariates", "c_index_scores", "c_index_gain"]].mean()
+    assert means["c_index_scores"] > 0.65
     assert means["c_index_covariates"] > 0.68
     assert means["c_index_gain"] == pytest.approx(0, abs=0.01)
 
@@ -149,6 +159,23 @@ def test_a_refitted_fold_never_sees_its_held_out_samples(cohort):
     known = evaluated(inputs, {"known": SUBTYPES}, settings=settings, labels=["known"])[0]["labels"]
     assert known["known"]["auc"] > 0.95
     assert not known["known"]["transductive"]
+
+
+def test_variance_explained_is_that_of_a_regression_on_each_score(cohort):
+    values, scores = (
+        cohort.values["expression"].copy(),
+        pd.DataFrame({"LF1": SUBTYPES**2, "LF2": 1}),
+    )
+    values[:7] = np.nan
+    subject = Subject(cohort_of(expression=values), None, scores, SUBTYPES + 1, {})
+
+    tables = variance_explained(subject, "expression").tables
+
+    for name, design in (("", scores[["LF1"]]), ("_total", np.eye(3)[SUBTYPES])):
+        fitted = LinearRegression().fit(design[7:], values[7:]).predict(design[7:])
+        expected = r2_score(values[7:], fitted, multioutput="variance_weighted")
+        assert tables[f"variance_explained{name}"]["r_squared"][0] == pytest.approx(expected, 1e-4)
+    assert tables["variance_explained"]["r_squared"][1] == 0
 
 
 def test_clusters_forced_on_noise_have_no_significant_marker():

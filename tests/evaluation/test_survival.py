@@ -1,11 +1,19 @@
 import numpy as np
 import pandas as pd
 import pytest
+from lifelines import KaplanMeierFitter
 from scipy.stats import false_discovery_control
 
 from raypipe.errors import InputError
 from raypipe.evaluation import stage as evaluate
-from raypipe.evaluation.survival import arms, compare_survival, holm_adjusted, treatment_effects
+from raypipe.evaluation.survival import (
+    arms,
+    compare_survival,
+    holm_adjusted,
+    split_survival,
+    treatment_effects,
+)
+from raypipe.stats.kaplan_meier import kaplan_meier
 from raypipe.stats.survival import FollowUp, logrank_test
 from raypipe.storage.records import Findings
 from tests.evaluation.subjects import subject_of
@@ -111,6 +119,34 @@ def test_a_cluster_without_events_or_of_one_patient_gets_no_hazard_ratio():
     assert 4 not in ratios.index
     assert found.summary["cox_p_value"] == 0.01
     assert found.tables["survival_by_cluster"]["rmst"].isna().tolist() == [False] * 3 + [True]
+
+
+def test_survival_is_compared_within_each_split_of_the_tree():
+    subgroups = np.repeat(["1.1", "1.2", "2", "2.1", "2.2.1", "2.2.2"], [40, 40, 3, 40, 30, 30])
+    clusters = np.array([int(name[0]) for name in subgroups])
+    outcome = follow_up(np.random.default_rng(0), 1.0 * clusters + 2.0 * (subgroups == "2.1"))
+    outcome.time[0] = np.nan
+    subject, tree = (
+        subject_of(clusters, None, {"OS": outcome}),
+        pd.DataFrame({"subgroup": subgroups}),
+    )
+
+    table = split_survival(subject, tree, "OS", SETTINGS).tables["split_survival"]
+
+    sizes = {"1.1": 39, "1.2": 40, "2.1": 40, "2.2": 60, "2.2.1": 30, "2.2.2": 30}
+    assert table.set_index("subgroup")["n"].to_dict() == sizes
+    assert set(table["split"][table["q_value"] < 0.05]) == {"2"}
+    own = outcome[subgroups == "2.1"]
+    expected = KaplanMeierFitter().fit(own.time, own.event).median_survival_time_
+    assert table.query("subgroup == '2.1'")["median"].item() == pytest.approx(expected, rel=0.1)
+
+
+def test_a_curve_goes_on_where_late_entry_leaves_nobody_at_risk():
+    time, entry = np.array([1.0, 5, 6, 7, 8]), np.array([0.0, 2, 2, 3, 4])
+
+    curve = kaplan_meier(FollowUp(time, np.array([0, 1, 1, 0, 1], bool), entry))
+
+    np.testing.assert_allclose(curve.survival, [1, 1, 0.75, 0.5, 0.5, 0])
 
 
 def test_crossing_hazards_are_pointed_out_and_proportional_ones_are_not():

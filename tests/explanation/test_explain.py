@@ -8,8 +8,7 @@ from scipy.stats import zscore
 
 from raypipe.data.cohort import Signatures, feature_labels
 from raypipe.data.transforms import Recipe
-from raypipe.embedding.pathme import encoder as pathway_encoder
-from raypipe.embedding.pathme.tasks import standardised
+from raypipe.embedding.pathme.method import PathmeModel
 from raypipe.evaluation import Subject
 from raypipe.evaluation.features import features
 from raypipe.execution.work import Work
@@ -87,9 +86,9 @@ def test_planted_pathways_come_first_jointly_and_in_their_own_assay(runs):
 
 def test_an_assay_alone_separates_as_its_term_of_the_encoder_does(runs, cohort):
     inputs, _, findings = runs["auto"]
-    model = unnest("pathme", inputs.embedding.model)
-    encoder = pathway_encoder.unpack(model)[model["pathways"].index("SET2")]
-    term = pd.Series(encoder.terms(standardised(model, cohort.values))[:, 1])
+    fitted = PathmeModel.from_parts(unnest("pathme", inputs.embedding.model))
+    encoder = fitted.encoders.unpack()[fitted.pathways.index("SET2")]
+    term = pd.Series(encoder.terms(fitted.scaling.standardise(cohort.values))[:, 1])
     expected = abs(term[CLUSTERS == 5].mean() - term[CLUSTERS != 5].mean()) / term.std(ddof=0)
 
     found = findings.tables["subtype_scores"].query("cluster == 5 and assay == 'protein'").iloc[0]
@@ -155,7 +154,7 @@ def test_a_signature_is_the_mean_z_score_of_its_measured_genes(runs, cohort):
     assert "starting with none" in str(findings.warnings[0])
 
 
-def test_six_patients_of_noise_are_explained_without_a_p_value():
+def test_six_patients_of_noise_are_explained_and_every_test_is_marked_descriptive():
     cohort = cohort_of(other=np.random.default_rng(1).normal(size=(6, 4)))
     settings = settings_of(method="pca")
     inputs = partitioned(cohort, settings, np.array([1, 1, 1, 1, 1, 2]))
@@ -163,7 +162,7 @@ def test_six_patients_of_noise_are_explained_without_a_p_value():
     tables = explain.run(inputs, settings, Work()).tables
 
     assert len(tables["margins"]) == 6
-    assert not any({"p_value", "q_value"} & set(table) for table in tables.values())
+    assert all(table["descriptive"].all() for table in tables.values() if "p_value" in table)
 
 
 @pytest.mark.parametrize(("scale", "known"), [("counts", True), ("zscore", False)])

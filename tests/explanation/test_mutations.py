@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -36,6 +37,9 @@ def test_tenfold_burden_makes_no_driver_and_hides_none():
     tables, summary, _ = described(driven)
     assert summary["enriched"] == {"2": ["G00003"]}
     assert list(summary["pathways"]) == ["S0"]
+    behind = tables["pathway_burden"].query("pathway == 'S0' and cluster == 2").iloc[0]
+    hits = driven[CLUSTERS == 2, :20].sum(axis=0)
+    assert behind[["top_gene", "top_gene_share"]].tolist() == ["G00003", hits[3] / hits.sum()]
     assert tables["oncoprint"].iloc[0][["gene", "cluster"]].tolist() == ["G00003", 2]
     assert (tables["oncoprint_cells"]["gene"] == "G00003").sum() == driven[:, 3].sum()
 
@@ -59,6 +63,25 @@ def test_the_tests_are_scipys_on_those_who_were_sequenced():
     assert rows[["statistic", "p_value"]].iloc[0].tolist() == pytest.approx(stats.kruskal(*shares))
     np.testing.assert_allclose(rows["mean_share"], [part.mean() for part in shares])
     assert tables["mutation_burden"]["mutated_genes"].notna().tolist() == sequenced.tolist()
+
+
+def test_a_list_of_variants_gives_their_classes_and_the_burden_per_megabase():
+    values = np.zeros((150, 2))
+    values[:6, 0], values[149] = 1, np.nan
+    cohort = cohort_of(mutations=values)
+    classes = ["Missense"] * 5 + ["Nonsense", "Missense", "Frameshift"]
+    samples = [*cohort.samples[:6], *cohort.samples[:2]]
+    variants = pd.DataFrame({"sample": samples, "feature": 0, "variant_class": classes})
+    cohort.assays["mutations"] = replace(
+        cohort.assays["mutations"], variants=variants, territory=0.5
+    )
+
+    tables = mutations(cohort, "mutations", CLUSTERS, 0).tables
+
+    expected = ["Missense", "Multiple", "Missense", "Missense", "Missense", "Nonsense"]
+    assert tables["oncoprint_cells"]["variant_class"].tolist() == expected
+    rates = tables["mutation_burden"]["per_megabase"]
+    np.testing.assert_array_equal(rates[[0, 2, 6, 149]], [4, 2, 0, np.nan])
 
 
 def test_genes_that_cut_noise_into_clusters_are_never_called_significant():

@@ -22,6 +22,6 @@ def run_r(script, frame, folder):
     (path := folder / "reference.R").write_text(_START + script)
     done = subprocess.run(["Rscript", path], input=frame.to_csv(), text=True, capture_output=True)
     if done.returncode == 77:
-        pytest.skip("R's survival package is not installed")
+        pytest.skip("R's package survival or limma is not installed")
     assert done.returncode == 0, done.stderr
     return [np.array(line.split(), float) for line in done.stdout.splitlines()]
