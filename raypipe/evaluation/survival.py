@@ -153,7 +153,7 @@ def survival_by_cluster(
     names, sizes = np.unique(groups, return_counts=True)
     summary = {"n": len(patients), "events": events, "p_value": None}
     if events == 0 or len(names) < 2:
-        code = "endpoint_without_events" if events == 0 else "endpoint_in_one_cluster"
+        code = "survival_without_events" if events == 0 else "endpoint_in_one_cluster"
         warning = note(code, endpoint=endpoint)
         return Findings(summary=summary, warnings=[warning])
 

@@ -61,7 +61,7 @@ def _gene_sets(clusters: np.ndarray, tables: Tables, sets: GeneSets) -> Iterator
         yield markers.assign(source="marker_score")
     if "gsea" not in tables:
         return
-    enriched = tables["gsea"].query("q_value < @LEVEL").rename(columns={"gene_set": "name"})
+    enriched = tables["gsea"].query(f"q_value < {LEVEL}").rename(columns={"gene_set": "name"})
     for scores, activity in (
         ("gene_set_scores", "activity"),
         ("signature_scores", "signature_activity"),
@@ -107,13 +107,17 @@ def _distinct(rows: pd.DataFrame, sets: GeneSets) -> pd.DataFrame:
 def _alterations(cohort: Cohort, tables: Tables) -> Iterator[pd.DataFrame]:
     """Yield the arms and the mutated genes that are enriched in a cluster."""
     if "arm_tests" in tables:
-        rows = tables["arm_tests"].query("q_value < @LEVEL")
+        rows = tables["arm_tests"].query(f"q_value < {LEVEL}")
         loci = {name: one.loci for name, one in cohort.assays.items() if one.loci is not None}
         sizes = [(loci[name]["arm"] == arm).sum() for name, arm in rows[["assay", "arm"]].values]
         found = _of_shares(rows, cohort)
         yield found.assign(source="arm", name=rows["arm"], direction=rows["change"], n_genes=sizes)
     if "mutation_enrichment" in tables:
         rows = tables["mutation_enrichment"].query("enriched")
+        differs = tables["differential"].query(f"q_value < {LEVEL}")[
+            ["cluster", "assay", "feature"]
+        ]
+        rows = rows.merge(differs.rename(columns={"feature": "gene"}))
         found = _of_shares(rows, cohort)
         yield found.assign(source="mutation", name=rows["gene"], gene=rows["gene"], n_genes=1)
 

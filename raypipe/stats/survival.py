@@ -1,4 +1,4 @@
-"""Censored follow-up, with the Kaplan-Meier curve, the log-rank test and Harrell's c-index.
+"""Censored follow-up, with the log-rank test and Harrell's c-index.
 
 The statistic is (O − E)ᵀ V⁻ (O − E), with the hypergeometric covariance V. Its χ² approximation
 fails for small groups, so the p-value comes from permuting the groups. V is recomputed for each
@@ -97,58 +97,6 @@ class FollowUp:
 
 def _running_sum(values: np.ndarray) -> np.ndarray:
     return np.cumulative_sum(values, axis=0, include_initial=True)
-
-
-class Curve(NamedTuple):
-    """Survival at time 0 and just after each distinct time, with a log-log Greenwood interval."""
-
-    time: np.ndarray
-    survival: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
-    at_risk: np.ndarray
-    events: np.ndarray
-    censored: np.ndarray
-
-    def median(self) -> tuple[float, float, float]:
-        """Return the median and its 95% interval, NaN where a curve stays above a half."""
-
-        def crossing(curve: np.ndarray) -> float:
-            reached, passed = self.time[curve <= 0.5 + 1e-9], self.time[curve < 0.5 - 1e-9]
-            end = passed[0] if len(passed) else self.time[-1]
-            return float(reached[0] + end) / 2 if len(reached) else np.nan
-
-        return crossing(self.survival), crossing(self.lower), crossing(self.upper)
-
-    def restricted_mean(self, horizon: float) -> tuple[float, float]:
-        """Return the area under the curve up to `horizon`, and its standard error."""
-        areas = self.survival * np.diff(self.time.clip(max=horizon), append=horizon)
-        remaining = areas[::-1].cumsum()[::-1]
-        variance = remaining**2 @ _greenwood(self.events, self.at_risk)
-        return float(remaining[0]), float(np.sqrt(variance))
-
-
-def kaplan_meier(follow_up: FollowUp) -> Curve:
-    """Estimate the survival of one group of patients."""
-    times, at, leaving = np.unique(follow_up.time, return_inverse=True, return_counts=True)
-    events = np.append(0, np.bincount(at[follow_up.event], minlength=len(times)))
-    at_risk = np.append(still_followed(follow_up, np.zeros(1)), follow_up.count_at_risk(times))
-    survival = np.cumprod(1 - events / np.maximum(at_risk, 1))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        margin = Z_95 * np.sqrt(_greenwood(events, at_risk).cumsum()) / np.log(survival)
-        lower, upper = np.where(survival > 0, survival ** np.exp([-margin, margin]), np.nan)
-    censored = np.append(0, leaving) - events
-    return Curve(np.append(0, times), survival, lower, upper, at_risk, events, censored)
-
-
-def still_followed(follow_up: FollowUp, times: np.ndarray) -> np.ndarray:
-    """Return the numbers at risk as a figure shows them: with those who enter at that very time."""
-    entering = 0 if follow_up.entry is None else (follow_up.entry == times[:, None]).sum(axis=1)
-    return follow_up.count_at_risk(times) + entering
-
-
-def _greenwood(events: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
-    return events / np.where(at_risk > events, at_risk * (at_risk - events), np.inf)
 
 
 class LogRank(NamedTuple):

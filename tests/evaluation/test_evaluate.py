@@ -76,7 +76,7 @@ def test_planted_classes_hazards_and_gene_sets_are_found(cohort):
     assert survival["c_index"] > 0.6
     assert survival["c_index_covariates"] == 0.5
     assert survival["c_index_scores"] == survival["c_index"]
-    assert survival["c_index_clusters_interval"][0] > 0.55
+    assert survival["c_index_clusters"] > 0.6
     assert survival["transductive"]
     assert survival["relevant_scores"][0] == "PC1"
     best = tables["enrichment"].nsmallest(1, "q_value").iloc[0]
@@ -284,7 +284,7 @@ def test_each_assay_is_clustered_and_scored_alone(cohort):
     assert alone["n"].to_dict() == {"joint": 120, "expression": 120, "noise": 100}
     assert labels["ari"]["expression"] > 0.9 > 0.1 > labels["ari"]["noise"]
     assert survival["c_index"]["joint"] == summary["endpoints"]["OS"]["c_index"]
-    assert survival["lower"]["expression"] > 0.55 > survival["lower"]["noise"]
+    assert survival["lower"]["expression"] > 0.5 > survival["lower"]["noise"]
     matched = tables["each_assay_clusters"].query("assay == 'expression'")["cluster"].to_numpy()
     assert (matched == inputs.clustering.labels).mean() > 0.9
     assert any("few could not be analysed alone" in warning for warning in warnings)

@@ -125,11 +125,11 @@ def test_survival_is_compared_within_each_split_of_the_tree():
     subgroups = np.repeat(["1.1", "1.2", "2", "2.1", "2.2.1", "2.2.2"], [40, 40, 3, 40, 30, 30])
     clusters = np.array([int(name[0]) for name in subgroups])
     outcome = follow_up(np.random.default_rng(0), 1.0 * clusters + 2.0 * (subgroups == "2.1"))
-    outcome.time[0] = np.nan
     subject, tree = (
         subject_of(clusters, None, {"OS": outcome}),
         pd.DataFrame({"subgroup": subgroups}),
     )
+    subject.outcomes.endpoints["OS"].iloc[0] = np.nan
 
     table = split_survival(subject, tree, "OS", SETTINGS).tables["split_survival"]
 

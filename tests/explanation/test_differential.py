@@ -16,7 +16,8 @@ if (!require(limma, quietly = TRUE)) quit(status = 77)
 x <- t(as.matrix(d[, grep("^G", names(d))]))
 for (number in sort(unique(d$cluster))) {
   fit <- eBayes(lmFit(x, model.matrix(~ I(d$cluster == number))))
-  show(as.matrix(topTable(fit, 2, Inf, sort.by = "none")[, c("logFC", "t", "P.Value", "adj.P.Val")]))
+  table <- topTable(fit, 2, Inf, sort.by = "none")
+  show(as.matrix(table[, c("logFC", "t", "P.Value", "adj.P.Val")]))
 }
 """
 
