@@ -9,7 +9,6 @@ from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.evaluation import LEVEL, MIN_GROUP, q_values
-from raypipe.notes import Note, note
 from raypipe.stats.group_tests import (
     burden_strata,
     fisher_greater,
@@ -22,8 +21,6 @@ from raypipe.storage.records import Findings
 MIN_MUTATED, MAX_GENES = 5, 500
 ONCOPRINT_GENES, _ONCOPRINT_ENRICHED = 25, 15
 MIN_PATHWAY_GENES = 3
-_NEVER_BLANK = 20
-"""Where nine in ten tumours have this many mutated genes, one with none is suspect."""
 
 
 class _Sequenced(NamedTuple):
@@ -85,14 +82,7 @@ def mutations(
         tables["pathway_burden"] = pathways
         summary["pathways"] = pathways["pathway"][differs].unique()
     found = Findings(tables).with_column("assay", name)
-    return Findings(found.tables, {"mutations": {name: summary}}, _unsequenced(name, load))
-
-
-def _unsequenced(name: str, load: np.ndarray) -> list[Note]:
-    if load.all() or not load.any() or np.quantile(load[load > 0], 0.1) < _NEVER_BLANK:
-        return []
-    median = np.median(load[load > 0])
-    return [note("patients_without_mutations", assay=name, n=(load == 0).sum(), median=median)]
+    return Findings(found.tables, {"mutations": {name: summary}})
 
 
 def _genes(assay: Assay, data: _Sequenced, columns: np.ndarray) -> pd.DataFrame:

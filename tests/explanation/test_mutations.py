@@ -21,7 +21,7 @@ def described(values, clusters=CLUSTERS, **options):
     genes = cohort.assays["mutations"].features
     sets = {f"S{first}": [*genes[first : first + 20], "OTHER"] for first in range(0, 200, 20)}
     found = mutations(replace(cohort, gene_sets=sets), "mutations", clusters, 0, **options)
-    return found.tables, found.summary["mutations"]["mutations"], found.warnings
+    return found.tables, found.summary["mutations"]["mutations"]
 
 
 def test_tenfold_burden_makes_no_driver_and_hides_none():
@@ -30,11 +30,11 @@ def test_tenfold_burden_makes_no_driver_and_hides_none():
     driven = passengers(rng, burden)
     driven[:, 3] = rng.random(150) < np.where(CLUSTERS == 2, 0.85, 0.05)
 
-    assert all((tables["mutation_enrichment"]["q_value"] < 0.05).sum() > 50 for tables, *_ in runs)
-    assert all(summary["load_p_value"] < 1e-6 for _, summary, _ in runs)
-    assert not any(summary["enriched"] for _, summary, _ in runs)
-    assert sum(len(summary["pathways"]) > 0 for _, summary, _ in runs) <= 1
-    tables, summary, _ = described(driven)
+    assert all((tables["mutation_enrichment"]["q_value"] < 0.05).sum() > 50 for tables, _ in runs)
+    assert all(summary["load_p_value"] < 1e-6 for _, summary in runs)
+    assert not any(summary["enriched"] for _, summary in runs)
+    assert sum(len(summary["pathways"]) > 0 for _, summary in runs) <= 1
+    tables, summary = described(driven)
     assert summary["enriched"] == {"2": ["G00003"]}
     assert list(summary["pathways"]) == ["S0"]
     behind = tables["pathway_burden"].query("pathway == 'S0' and cluster == 2").iloc[0]
@@ -88,17 +88,8 @@ def test_genes_that_cut_noise_into_clusters_are_never_called_significant():
     noise = (np.random.default_rng(0).random((150, 12)) < 0.3) * 1.0
     forced = clusters_of(cohort_of(mutations=noise), method="pca", k=2, permutations=0)
 
-    tables, summary, _ = described(noise, forced, structured=False)
+    tables, summary = described(noise, forced, structured=False)
 
     assert tables["mutation_enrichment"]["burden_q_value"].min() < 0.05
     assert tables["mutation_enrichment"]["descriptive"].all()
     assert summary["enriched"] == {}
-
-
-def test_blank_patients_among_heavily_mutated_ones_are_pointed_out():
-    values = passengers(np.random.default_rng(0), np.full(150, 6))
-    assert not described(values)[2]
-
-    values[:4] = 0
-
-    assert "4 patient(s) have no mutation" in str(described(values)[2][0])
