@@ -19,14 +19,15 @@ from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
 from raypipe.io.matrix import SAMPLE_HEADERS
 from raypipe.io.numbers import is_missing, is_number, shown_decimal_mark
-from raypipe.io.tables import WORKBOOKS, Sheet, read_table
+from raypipe.io.tables import Sheet, read_table
 from raypipe.notes import listing, note
 
 CLS_COLUMN = "class"
 _ID_HEADERS = (*SAMPLE_HEADERS, "id", "")
 # Headers of a column of patients, as `label_key` spells them, without the prefixes of portals.
 _PATIENT = (
-    r"(characteristics|bcr|cases|study|unique)?(?P<who>patient(en|in)?|pat|pt|subject|subj|donor"
+    r"(characteristics|bcr|cases|icgc|submitted|study|unique|original|anon|hospital)?"
+    r"(?P<who>patient(en|in)?|pat|pt|subject|subj|donor"
     r"|individual|participant|person|case|paciente|paziente|pacjent|patiënt|proband|患者|病人)"
     r"(?P<id>(submitter)?id|identifier|uuid|barcode|code|name|no|nr|num|number|nummer|编号)?(ch1)?"
     r"|(id|n[oº]?|num[eé]ro|code|c[oó]digo)(d[eu]l?|do)?(patient|paciente|paziente|sujet)"
@@ -72,8 +73,6 @@ class Clinical:
 
     def is_read_from(self, source: files.Source) -> bool:
         """Tell whether `source` is one of the clinical tables."""
-        if files.extension(source) in (*annotated.EXTENSIONS, *r_objects.EXTENSIONS, *WORKBOOKS):
-            return False  # These hold several tables.
         return any(
             own is source or (isinstance(own, str) and isinstance(source, str) and own == source)
             for own in self._sources

@@ -54,6 +54,7 @@ _SUMMARY = (
     r"|(abs)?(log2?)?(fc|foldchange)|lfcse|stat|[tbfpqn]|padj|adjpval(ue)?|pep|mw|pi|rt|mz|mass|gc"
     r"|score|rank|index|pos(ition)?|width|size|charge|coverage"
 )
+_CONTROL = r"(qc|pool(ed)?|blank|empty|bridge|ref(erence)?|refint|intref)(qc|pool|sample)?\d*"
 # Names of clinical columns that are no gene's symbol, as `label_key` spells them.
 _PART = "time|event|status|stat|cens|censor|days|mo|months?|years?"
 _OUTCOME = (
@@ -65,7 +66,7 @@ _PATIENT_FACT = (
     r"age(at\w+|years)?|sex|gender|(tumou?r|ajcc|figo|pathologic)?(stage|grade)|bmi|(tumou?r)?purity"
     r"|ploidy|batch|plate|site|cent(er|re)|subtype|class|label|cluster|group|pam50|cms|msi|tmb"
 )
-_SYMBOL = r"[A-Z][A-Z0-9-]+|C\d+orf\d+"
+_SYMBOL = r"[A-Z][A-Z0-9-]+|[A-Z]\w*\d\w*"
 _PROBE_ROWS = 2_000
 _MIN_PEERS, _MIN_ROWS = 8, 20
 
@@ -77,14 +78,20 @@ def _spaced(pattern: str) -> str:
 _CORE = _spaced("|".join([_STATISTICS, _CHANNELS, *_LEVELS]))
 _WORDS = rf"(?:(?:{_CORE}|{_spaced(_QUALIFIERS)})[\W_]*){{1,5}}"
 _SHORT = rf"(?:{_SHORT_STATISTICS})[\W_]*"
-_SUFFIX = rf"(?i)(?P<stem>|.*?[^\W_][)\]]?)(?:^|[\W_]+)(?P<measure>{_WORDS}(?:{_SHORT})?|{_SHORT})"
-_PREFIX = rf"(?i)(?P<measure>{_WORDS}|{_SHORT})(?<=[\W_])(?P<stem>[^\W_].*)"
+_SUFFIX = r"(?i)(?P<stem>|.*?[^\W_][)\]]?)(?:^|[\W_]+)(?P<measure>{})"
+_PREFIX = r"(?i)(?P<measure>{})(?<=[\W_])(?P<stem>[^\W_].*)"
+_HEADERS = (
+    _SUFFIX.format(f"{_WORDS}(?:{_SHORT})?"),
+    _PREFIX.format(_WORDS),
+    _SUFFIX.format(_SHORT),
+    _PREFIX.format(_SHORT),
+)
 _CHANNEL, _SHORT_STATISTIC, _STATISTIC = range(len(_LEVELS), len(_LEVELS) + 3)
 
 
 def split_header(header: str) -> tuple[str, str]:
     """Return "P1" and "LFQ intensity" for "LFQ intensity P1". Either part may be empty."""
-    for pattern in (_SUFFIX, _PREFIX):
+    for pattern in _HEADERS:
         found = re.fullmatch(pattern, header) if len(header) < 200 else None
         if found and re.search(f"(?i){_CORE}|{_SHORT}", found["measure"]):
             return found["stem"], found["measure"].strip(" ._-:")
@@ -135,12 +142,13 @@ def sample_columns(
         audit.note("Dropped", note("about_assay", assay=name, finding=finding))
     if chosen:
         audit.note("Assays", note("measure_chosen", assay=name, values=chosen))
-    known = known.append(shared)
-    kept = kept.assign(known=loose_keys(kept["typed"]).isin(known))
-    if not KINDS[spec.kind].binary and (strays := _strays(kept, matrix)).any():
+    if not KINDS[spec.kind].binary and (strays := _strays(kept, matrix, shared)).any():
         audit.warnings.append(note("stray_columns", assay=name, values=kept["typed"][strays]))
         kept = kept[~strays]
-    by_stem, by_header = loose_keys(kept["stem"]).isin(known).sum(), kept["known"].sum()
+    by_stem, by_header = (
+        [loose_keys(kept[part]).isin(names).sum() for names in (known, shared)]
+        for part in ("stem", "typed")
+    )
     stems = by_stem > by_header or (bool(chosen) and by_stem == by_header)
     usable = kept["stem"].is_unique and (kept["stem"] != "").all()
     return kept["stem" if stems and usable else "typed"]
@@ -201,22 +209,25 @@ def _is_annotation(table: pd.DataFrame) -> pd.Series:
         found |= keys.str.fullmatch(_SUMMARY) & (~numbered | keys.str.contains("log2"))
         if measured[~found].mean() > 0.5:
             found |= ~measured & ~numbered
+    if (controls := table["stem"].map(label_key).str.fullmatch(_CONTROL)).mean() < 0.25:
+        found |= controls
     return found
 
 
-def _strays(table: pd.DataFrame, matrix: Matrix) -> pd.Series:
+def _strays(table: pd.DataFrame, matrix: Matrix, shared: pd.Index) -> pd.Series:
     """Tell which columns are unlike the samples both in their header and in their values."""
     numbered = table["typed"].str.contains(r"\d")
     worded = table["typed"].str.contains(r"[^\W\d_]{3} [^\W\d_]{3}")
     # Words that extend the name of another column may stand for a second measure.
     families = pd.Series("", table.index, object)
-    for pattern in (r"^(.*\d\w??)[\W_]+(\D{2,})$", r"^(?:(\D{2,})[\W_]+)(.*\d.*)$"):
+    for pattern in (r"^(.*\d\w??)[\W_]+(\D+)$", r"^(?:(\D{2,})[\W_]+)(.*\d.*)$"):
         parts = table["typed"].str.extract(pattern)
         for stem, words in ((0, 1), (1, 0)):
             families = families.mask(parts[stem].isin(table["stem"]), parts[words])
     shapes = table["typed"].str.replace(r"[^\W_]+", "a", regex=True).where(numbered, "")
     peers = (shapes == shapes[families == ""].mode().min()) & (families == "")
     odd = ~peers & (~numbered | worded | (families != "")) & ~table["known"]
+    odd &= ~loose_keys(table["typed"]).isin(shared)
     strays = pd.Series(False, table.index)
     if odd.any() and peers.sum() >= _MIN_PEERS and len(matrix.rows) >= _MIN_ROWS:
         rows = matrix.values[:: max(1, len(matrix.rows) // _PROBE_ROWS)]
@@ -255,10 +266,15 @@ def without_clinical_features(
 
     `columns` and `table` are those of `match_samples`; `genes` are identifiers known to be genes.
     """
-    cleaned = {}
+    cleaned, whole = {}, table
     for name, matrix in matrices.items():
         spec = study.assays[name]
-        found = _clinical_rows(study, spec, matrix, columns[name], clinical, table, genes)
+        # One table may serve as both. A clinical table may also repeat a short panel's mutations.
+        one_table = matrix.rows.isin(whole.columns).mean() > 0.5 and (
+            not KINDS[spec.kind].alterations or clinical.is_read_from(spec.path)
+        )
+        recorded = whole.reindex(columns[name].index).set_axis(pd.Index(columns[name]))
+        found = _clinical_rows(study, spec, matrix, recorded, genes, one_table)
         if found.all():
             raise InputError(
                 f"{matrix.name}: it holds only clinical columns ({listing(matrix.rows)}). Give it "
@@ -269,10 +285,8 @@ def without_clinical_features(
                 "Dropped", note("clinical_features", assay=name, variables=matrix.rows[found])
             )
             matrix = matrix.without_rows(found)
-        if clinical.is_read_from(spec.path):
-            declared = table.columns.map(label_key).isin(
-                list(map(label_key, study.clinical_columns))
-            )
+        if one_table:
+            declared = table.columns.isin(study.clinical_columns)
             table = table.loc[:, declared | ~table.columns.isin(matrix.rows)]
         cleaned[name] = matrix
     return cleaned, table
@@ -282,44 +296,47 @@ def _clinical_rows(
     study: Inputs,
     spec: AssayInput,
     matrix: Matrix,
-    at: pd.Series,
-    clinical: Clinical,
     table: pd.DataFrame,
     genes: pd.Index,
+    one_table: bool,
 ) -> np.ndarray:
-    traits, one_file = KINDS[spec.kind], clinical.is_read_from(spec.path)
-    text = pa.array(matrix.rows, pa.string())
+    """Tell which rows hold clinical data. `table` is indexed by the columns of `matrix`."""
+    traits, text = KINDS[spec.kind], pa.array(matrix.rows, pa.string())
     keys = pc.utf8_lower(pc.replace_substring_regex(text, r"[^\pL\pN]+", ""))
-    found = matching(keys, f"^({_OUTCOME})$")
-    if traits.measures != "unknown":
+    found, suspected = matching(keys, f"^({_OUTCOME})$"), set[str]()
+    if traits.measures != "unknown":  # An assay of the kind `other` may be clinical on purpose.
         found |= matching(keys, f"^({_PATIENT_FACT})$")
-    if one_file and (worded := matching(text, r"^\D*\p{Ll}{3}\D*$")).mean() < 0.25:
-        found |= worded & (traits.measures != "unknown")  # Words among gene symbols or IDs
+        words = matching(text, r"^\D*\p{Ll}{3}\D*$")
+        if not one_table:
+            suspected = {label_key(h) for h in table if not re.fullmatch(r"[A-Z]+\d\w*", str(h))}
+        elif (words | matching(text, r"^\p{Lu}\p{Ll}")).mean() < 0.25:
+            found |= words  # They stand among gene symbols or IDs.
     declared = set(map(label_key, study.clinical_columns))
     times = {label_key(header) for one in study.endpoints.values() for header in one.time}
-    events = {label_key(one.event) for one in study.endpoints.values()}
-    shared = set(
-        keys.filter(pc.is_in(keys, pa.array(map(label_key, table), pa.string()))).to_pylist()
-    )
-    for header, column in table.items():
-        key = label_key(str(header))
-        if key not in declared and (one_file or key not in shared):
+    outcomes = times | {label_key(one.event) for one in study.endpoints.values()}
+    for header in table:
+        if (key := label_key(str(header))) not in declared and key not in suspected:
             continue
-        recorded = pd.to_numeric(column.reindex(at.index), errors="coerce").dropna()
-        same = pc.equal(keys, key).to_numpy(zero_copy_only=False)
-        rows = np.flatnonzero(same)
+        named = pc.equal(keys, key).to_numpy(zero_copy_only=False)
+        recorded = pd.to_numeric(table[header], errors="coerce").dropna()
+        rows = np.flatnonzero(named)
         if key in times and recorded.nunique() >= 10:  # The same times under another name
-            first = matrix.values[:, at[recorded.index[0]]]
-            rows = np.union1d(rows, np.flatnonzero(np.isclose(first, recorded.iloc[0])))
-        if not len(rows):
-            continue
-        own = matrix.values[np.ix_(rows, at[recorded.index])]
-        equal = np.isclose(own, recorded, rtol=1e-3).sum(axis=1) > 0.9 * len(recorded)
-        named, symbol = same[rows], matrix.rows[rows].str.fullmatch(_SYMBOL)
-        # A label may record the state of a gene that the assay measures too.
-        gene = symbol & (traits.alterations | spell(matrix.rows[rows]).isin(genes).to_numpy())
-        stated = named & ((one_file or key in times | events) | ((key in declared) & ~symbol))
-        found[rows[stated | (equal & ~gene)]] = True
+            first = np.isclose(matrix.values[:, recorded.index[0]], recorded.iloc[0])
+            rows = np.flatnonzero(named | first)
+        for row in rows:
+            own, typed = matrix.values[row], matrix.rows[row]
+            equal = np.isclose(own[recorded.index], recorded, rtol=1e-3).sum() > 0.9 * len(recorded)
+            coded = (
+                key in declared
+                and (own % 1 == 0).any()
+                and 2 * len(np.unique(own)) <= min(len(own), 20)
+            )
+            # A label may record the state of a gene that the assay measures too.
+            gene = spell([typed])[0] in genes or (
+                traits.alterations and re.fullmatch(_SYMBOL, typed)
+            )
+            stated = named[row] and (one_table or key in outcomes)
+            found[row] |= bool(stated or ((equal or coded) and not gene))
     if isinstance(spec.features, list):
         found &= ~matrix.rows.isin(spec.features)
     return found

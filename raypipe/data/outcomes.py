@@ -246,7 +246,9 @@ class _EndpointReader:
                 n_events=(lacking & (frame["event"] == 1)).sum(),
                 n_censored=(lacking & (frame["event"] == 0)).sum(),
             )
-        possible = np.isfinite(frame["time"]) & (frame["time"] >= 0)
+        # A date among durations is a thousand times as large as they are.
+        longest = 1_000 * max(frame["time"][np.isfinite(frame["time"])].median(), 50)
+        possible = frame["time"].between(0, longest)
         if endpoint.entry:
             frame["entry"] = self._times(self._column(endpoint.entry, "entry"))
             possible &= (frame["entry"] >= 0) & (frame["entry"] < frame["time"])

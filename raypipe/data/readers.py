@@ -26,6 +26,7 @@ from raypipe.io.tables import (
     load_frame,
     open_table,
     to_numbers,
+    with_names,
 )
 from raypipe.notes import listing, note
 
@@ -204,33 +205,40 @@ def read_assay(
                 f"({listing(table.columns, 12)}) holds the values? Name it in "
                 f"`assays.{name}.measure`."
             )
-        if find_column(table.columns, ["tpm_unstranded", "Data Category"]):
+        if (
+            all(find_column(table.columns, [header]) for header in ("File Name", "Data Type"))
+            and extension
+        ):
+            return by_sheet(files.parent(spec.path), spec.path)
+        if find_column(table.columns, ["tpm_unstranded"]):
             raise InputError(
-                f"{table.name}: this is one file of a download from the GDC. Give the folder that "
-                "holds every sample's file and the sample sheet."
+                f"{table.name}: this is one sample's file from the GDC. Give the folder that holds "
+                "every sample's file and the sample sheet."
             )
         return None
 
-    def by_frame(frame: pd.DataFrame | None, sequenced: Sequence[str] = ()) -> Matrix:
-        assert frame is not None
+    def by_frame(frame: pd.DataFrame, sequenced: Sequence[str] = ()) -> Matrix:
         return by_columns(frame_table(frame, source), sequenced) or from_frame(frame, source)
+
+    def by_sheet(folder: str, sheet: files.Source | None) -> Matrix:
+        download = gdc.find_download(folder, name, spec.kind, sheet)
+        if download.has_records:
+            matrix = by_frame(gdc.stack_records(download), download.origins.index.tolist())
+        else:
+            matrix = gdc.join_values(download, spec.measure)
+        return replace(matrix, name=source, origins=download.origins, measure_chosen=True)
 
     if extension in annotated.EXTENSIONS:
         modality = spec.modality or name
         matrix = annotated.read_annotated(spec.path, modality=modality, layer=spec.layer)
     elif extension in r_objects.EXTENSIONS:
         found = r_objects.read_values(spec.path, wanted=spec.object, hint=name, layer=spec.layer)
-        matrix = by_frame(load_frame(found.frame))
+        matrix = by_frame(with_names(found.frame, source))
         if found.layer is not None:
             matrix = replace(matrix, features_in_rows=True)
-            matrix.notes.append(note("layer_read", term=found.layer))
+            matrix.notes.append(note("layer_read", values=found.layer))
     elif files.is_folder(spec.path):
-        download = gdc.find_download(spec.path, name, spec.kind, spec.sample_sheet)
-        if download.has_records:
-            matrix = by_frame(gdc.stack_records(download), download.origins.index.tolist())
-        else:
-            matrix = gdc.join_values(download, spec.measure)
-        matrix = replace(matrix, origins=download.origins, measure_chosen=True)
+        matrix = by_sheet(spec.path, spec.sample_sheet)
         if spec.sample_sheet is not None:
             audit.record(spec.sample_sheet)
     elif (frame := load_frame(spec.path)) is not None:

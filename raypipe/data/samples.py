@@ -27,8 +27,8 @@ _NORMAL_TISSUE = (
     r"|(tejido|tecido|tessuto)(normale?|sano)|癌旁.*|正常组织"
 )
 _NORMAL = (
-    r"normal(?!like|kary|cyto).*|.*normal(?<!abnormal)|healthy.*|control|ctrl|n|nat|nt|nb|germline"
-    r"|gesund|kontrolle|sain|sano|normaal|正常"
+    r"(?!.*(like|kary|cytogen))(normal.*|.*(?<!ab)normal)|healthy.*|control|ctrl|n|nat|nt|germline"
+    r"|nb|gesund|kontrolle|sain|sano|normaal|正常"
 )
 _LATER = r".*(metasta|métasta|metásta|recurr|relaps|rezidiv|récidiv|recidiv|xenograft).*|met|tm|tr"
 _TUMOUR = (

@@ -31,6 +31,7 @@ from raypipe.notes import Note, listing, note
 
 MAX_SAMPLES = 100_000
 _FEW = 5
+_MAX_TYPES, _MAX_HEADERS = 50, 1_000
 # Headers of clinical columns, as `label_key` spells them: those that give a sample's kind of
 # tissue, those that may, and those that describe another sample or the rest of the organ.
 _TISSUE_TYPE = (
@@ -42,7 +43,9 @@ _MAY_BE_TISSUE = (
     r".*(tissue|tissu|tejido|gewebe|specimen|source|condition|histolog|patholog|diagnos|disease"
     r"|phenotype|characteristics).*|(sample)?(type|typ|tipo|group|gruppe|class|status|category)"
 )
-_OTHER_TISSUE = r"matched|paired|germline|margin|adjacent|background|reference|control"
+_OTHER_TISSUE = (
+    r"matched|paired|germline|margin|adjacent|background|reference|control|nod(e|al)|imag"
+)
 
 
 def match_samples(
@@ -294,7 +297,7 @@ class _Choice:
     def _tissues(self) -> pd.DataFrame:
         """Return the `tissue_kinds` of every column that tells normal tissue from tumours."""
         found = {}
-        for header, column in self.table.items():
+        for header, column in self.table.iloc[:, :_MAX_HEADERS].items():
             key = label_key(str(header))
             certain = re.fullmatch(_TISSUE_TYPE, key)
             if re.fullmatch(r"is(tumou?r|cancer|normal)", key):
@@ -303,17 +306,18 @@ class _Choice:
                 kinds = column.astype(str).str.lower().map(words)
                 if kinds.count() == column.count():
                     found[header] = kinds.fillna("")
-            elif re.search(_OTHER_TISSUE, key):
-                continue
-            elif certain or re.fullmatch(_MAY_BE_TISSUE, key):
+            elif not re.search(_OTHER_TISSUE, key) and (certain or column.nunique() <= _MAX_TYPES):
                 kinds = tissue_kinds(column)
                 if re.search(r"sampletype(id|code)", key):  # The codes of TCGA's barcodes
-                    kinds = kinds.mask(
-                        pd.to_numeric(column, errors="coerce").between(10, 14), "normal"
-                    )
-                # Without tumours beside it, "normal" may be a subtype or the result of a test.
-                tumours = certain or kinds.isin(["tumour", "later"]).any()
-                found[header] = kinds.replace({"normal": "normal" if tumours else ""})
+                    kinds[pd.to_numeric(column, errors="coerce").between(10, 14)] = "normal"
+                # Elsewhere, or without tumours beside it, "normal" may be a subtype or a finding.
+                beside = (kinds == "tumour").any()
+                if certain or (beside and re.fullmatch(_MAY_BE_TISSUE, key)):
+                    found[header] = kinds
+                elif (kinds == "normal tissue").any() and (
+                    beside or re.fullmatch(_MAY_BE_TISSUE, key)
+                ):
+                    found[header] = kinds.replace({"normal": ""})
         return pd.DataFrame(found, self.table.index).replace({"normal tissue": "normal"})
 
     def _leave_out_normals(self, tissues: pd.DataFrame, settled: np.ndarray) -> None:

@@ -54,9 +54,8 @@ class Block:
 
     def column(self, position: int) -> pa.Array:
         """Return one column, trimmed."""
-        return pc.utf8_trim_whitespace(
-            self.cells.take(np.arange(position, len(self.cells), self.width))
-        )
+        cells = self.cells.take(np.arange(position, len(self.cells), self.width))
+        return pc.utf8_trim_whitespace(pc.replace_substring(cells, "\0", ""))
 
     def without(self, n_rows: int) -> Self:
         """Return the block without its first rows."""

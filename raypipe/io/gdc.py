@@ -34,10 +34,9 @@ _SHEET = {
 }
 _NAMES = ("gene_name", "miRNA_ID", "peptide_target", "Composite Element REF", "gene_id")
 _VALUES = ("unstranded", "read_count", "protein_expression", "Beta_value", "copy_number")
-_SAMPLE_COLUMNS = ("Tumor_Sample_Barcode", "GDC_Aliquot", "GDC_Aliquot_ID", "Sample")
 _RECORDS = (
     "Hugo_Symbol", "Entrez_Gene_Id", "Variant_Classification", "Variant_Type", "Mutation_Status",
-    "FILTER", "NCBI_Build", "Chromosome", "Start", "End", "Segment_Mean",
+    "FILTER", "Chromosome", "Start_Position", "Tumor_Seq_Allele2", "Start", "End", "Segment_Mean",
 )  # fmt: skip
 
 
@@ -66,15 +65,22 @@ class Download:
         return self.sheet.drop_duplicates("sample").set_index("sample")[["patient", "tissue"]]
 
 
-def _sheets(paths: list[str]) -> list[str]:
-    return [path for path in paths if re.fullmatch(r"(?i)[^/]*sample.?sheet[^/]*", path)]
+def _sheets(folder: str, paths: list[str]) -> list[str]:
+    """Return the sample sheets at the top of the folder, known by their names or else headers."""
+    top = [files.join(folder, p) for p in paths if re.fullmatch(r"(?i)[^/]*\.[tc]sv", p)]
+    if named := [uri for uri in top if re.search(r"(?i)gdc.sample.?sheet[^/\\]*$", uri)]:
+        return named
+
+    def is_sheet(uri: str) -> bool:
+        with files.open_bytes(uri) as stream:
+            return bool(re.search(rb"(?i)File.Name.*Data.Type", stream.read(500)))
+
+    return list(filter(is_sheet, top))
 
 
 def kinds_in(folder: str) -> list[str]:
     """Return the kinds of assay that the folder's sample sheets list, if it has any."""
-    if not (sheets := _sheets(files.listed(folder, depth=1))):
-        return []
-    tables = [read_table(files.join(folder, sheet)) for sheet in sheets]
+    tables = list(map(read_table, _sheets(folder, files.listed(folder, depth=1))))
     types = {t for table in tables if (c := find_column(table, _SHEET["type"])) for t in table[c]}
     return [kind for kind, own in DATA_TYPES.items() if types & set(own)]
 
@@ -82,14 +88,14 @@ def kinds_in(folder: str) -> list[str]:
 def find_download(folder: str, name: str, kind: str, sample_sheet: files.Source | None) -> Download:
     """Return the files of the assay `name`, or raise `InputError` if any is absent."""
     source, paths = files.redact(folder), files.listed(folder)
-    sheets = [files.join(folder, path) for path in _sheets(paths)]
-    if sample_sheet is None and not sheets:
+    sheets = _sheets(folder, paths) if sample_sheet is None else [sample_sheet]
+    if not sheets:
         raise InputError(
             f"{source}: this is a folder. Name the file in it or, if it is a download from the "
             f"GDC, put its sample sheet in it or name that in `assays.{name}.sample_sheet`."
         )
     parts = []
-    for one in sheets if sample_sheet is None else [sample_sheet]:
+    for one in sheets:
         with open_table(one) as table:
             parts.append(read_columns(table, _SHEET, required=["file", "type", "sample"]))
     sheet = pd.concat(parts).reindex(columns=list(_SHEET)).fillna("")
@@ -133,7 +139,7 @@ def stack_records(download: Download) -> pd.DataFrame:
     for uri, sample in download.sheet.drop_duplicates("sample")[["uri", "sample"]].to_numpy():
         with open_table(uri) as table:
             wanted = {i: header for i, header in enumerate(table.columns) if header in _RECORDS}
-            if not wanted or not find_column(table.columns, _SAMPLE_COLUMNS):
+            if not wanted:
                 raise _unexpected(table, download)
             parts.append(collect(table, wanted, may_be_empty=True).assign(sample=sample))
     return pd.concat(parts, ignore_index=True).fillna("")

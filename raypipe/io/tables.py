@@ -133,16 +133,21 @@ def load_frame(source: Source) -> pd.DataFrame | None:
         frame = r_objects.read_values(source).frame
     else:
         return None
+    return with_names(frame, files.describe(source))
+
+
+def with_names(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Return a frame with text for headers, and its row names, if it has any, as a column."""
     if isinstance(frame.columns, pd.MultiIndex):
-        raise InputError(f"{files.describe(source)}: the columns have several levels. Keep one.")
+        raise InputError(f"{name}: the columns have several levels. Keep one.")
     frame = frame.copy(deep=False)
     frame.columns = pd.Index([str(column).strip() for column in frame.columns], dtype=object)
     if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None:
         return frame
     index = frame.index
     frame.index = pd.RangeIndex(len(frame))
-    for level, name in enumerate(index.names):
-        frame.insert(level, str(name or ""), index.get_level_values(level), allow_duplicates=True)
+    for level, title in enumerate(index.names):
+        frame.insert(level, str(title or ""), index.get_level_values(level), allow_duplicates=True)
     return frame
 
 

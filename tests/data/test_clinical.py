@@ -135,6 +135,13 @@ def test_an_endpoint_that_would_mislead_is_left_out(survival, columns, named):
     assert named in warnings
 
 
+def test_one_date_among_durations_leaves_out_its_patient(survival):
+    endpoint, warnings = survival({"t": [20150101, *DAYS[1:]]})
+
+    assert endpoint["time"].max() == DAYS.max()
+    assert "P00" in warnings
+
+
 def test_ages_in_days_with_an_entry_are_no_dates(survival):
     endpoint, _ = survival({"t": 20_000 + DAYS, "from": 19_000}, entry="from")
 

@@ -77,12 +77,14 @@ def test_a_gdc_folder_needs_no_study_file(download, table_of):
 def test_a_gdc_folder_is_hashed_and_must_be_whole(download, ingest, table_of):
     folder, _ = download
     before = files.sha256(str(folder))
-    read = ingest({"expression": {"path": folder, "measure": "tpm_unstranded", "scale": "none"}})
+    (sheet,) = folder.glob("*.tsv")
+    read = ingest({"expression": {"path": sheet, "measure": "tpm_unstranded", "scale": "none"}})
 
     (folder / "id2" / "c0.tsv").unlink()
 
     assert table_of(read).loc["MYC"].tolist() == [1.5, 2.5, 3.5]
     assert files.sha256(str(folder)) != before
+    sheet.rename(folder / "files.tsv")
     with pytest.raises(InputError, match=r"1 of the 5 files .* 'c0\.tsv'"):
         ingest(folder)
 

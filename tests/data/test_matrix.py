@@ -39,6 +39,8 @@ SAVED = {
     "padded": CLEAN.replace(",", ", "),
     "quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "unknown": CLEAN.replace(",,", ",[Not Available],"),
+    "german error": CLEAN.replace(",,", ",#NV,"),
+    "fixed width": CLEAN.replace("MYC", "MYC\0"),
     "minus sign": CLEAN.replace("-", "−"),
     "entrez": "\n".join(
         row.replace(",", f",{extra},", 1)

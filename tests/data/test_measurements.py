@@ -70,7 +70,16 @@ def test_the_setting_chooses_the_measure_and_two_channels_need_it(matrix, read):
 
 @pytest.mark.parametrize(
     "header",
-    ["Score", "baseMean", "log2FoldChange", "adj.P.Val", "q values", "Mol. weight [kDa]", "Länge"],
+    [
+        "QC_1",
+        "Score",
+        "baseMean",
+        "log2FoldChange",
+        "adj.P.Val",
+        "q values",
+        "Mol. weight [kDa]",
+        "Länge",
+    ],
 )
 def test_a_column_about_the_features_is_no_sample(matrix, read, header):
     values = matrix()
@@ -102,6 +111,14 @@ def test_a_measure_leaves_the_name_where_the_clinical_table_has_none(matrix, ing
 
     assert read.cohort.samples == SAMPLES
     assert read.audit.spellings["P03_TPM"] == "P03"
+
+
+def test_a_short_word_that_ends_a_samples_name_is_no_measure(matrix, read):
+    values = matrix(samples=[f"P{i}_{response}" for i, response in enumerate(["PR", "SD"] * 4)])
+
+    found = read(named(values, "LFQ intensity {}").join(named(values, "iBAQ {}")))
+
+    assert list(found.columns) == list(values.columns)
 
 
 def test_maxquants_table_as_it_is_written(matrix, read):
@@ -144,21 +161,26 @@ def facts():
     )
 
 
-def test_one_table_may_hold_both_the_assay_and_the_clinical_data(matrix, ingest, write, facts):
+@pytest.mark.parametrize("copy", ["all.csv", "copy.csv"])
+def test_one_table_may_hold_both_the_assay_and_the_clinical_data(
+    matrix, ingest, write, facts, copy
+):
     genes = matrix(["EFS", "TTR", *(f"GENE{i}" for i in range(20))])
     path = write("all.csv", facts.join(genes.T).to_csv())
     endpoints = {"OS": {"time": "überleben", "event": "E"}}
 
-    read = ingest(path, clinical=path, endpoints=endpoints, covariates=["LDH"])
+    read = ingest(
+        path, clinical=write(copy, path.read_text()), endpoints=endpoints, covariates=["LDH"]
+    )
 
     assert read.cohort.assays["expression"].features == sorted(genes.index)
     assert sorted(read.outcomes.clinical) == sorted(facts)
 
 
 def test_clinical_values_copied_into_an_assay_are_not_features(matrix, ingest, facts):
-    copied = facts.rename(columns={"Überleben": "T1"}).assign(PFS_MONTHS=3.0)
-    clinical = facts.assign(GENE001=[0, 1] * 6)
-    study = {"endpoints": {"OS": {"time": "Überleben", "event": "E"}}, "labels": ["GENE001"]}
+    copied = facts.rename(columns={"Überleben": "T1"}).assign(PFS_MONTHS=3.0, Typ=[1, 2] * 6)
+    clinical = facts.assign(GENE001=[0, 1] * 6, GENE002=matrix().iloc[2], Typ=["a", "b"] * 6)
+    study = {"endpoints": {"OS": {"time": "Überleben", "event": "E"}}, "labels": ["GENE001", "Typ"]}
 
     read = ingest(pd.concat([matrix(), copied.T]), clinical=clinical, **study)
 

@@ -30,6 +30,7 @@ def read(matrix, ingest):
         ("Gewebe", "Tumor", "Normalgewebe"),
         ("Condition", "cancer", "healthy"),
         ("sample_type_id", 1, 11),
+        ("Material", "Primary Tumor", "Solid Tissue Normal"),
         ("is_tumor", True, False),
     ],
 )
@@ -48,6 +49,8 @@ def test_normal_tissue_is_left_out_however_a_column_marks_it(read, header, tumou
         ("karyotype_group", ["complex", "normal"], {}),
         ("histology", ["carcinoma", "Normal-like"], {}),
         ("matched_normal_sample_type", ["Blood Derived Normal", "Solid Tissue Normal"], {}),
+        ("lymph_node_pathology", ["carcinoma", "normal"], {}),
+        ("cytology", ["malignant", "normal"], {}),
         ("group", ["treated", "control"], {}),
         ("sample_type", ["Tumor", "Normal"], {"labels": ["sample_type"]}),
     ],
