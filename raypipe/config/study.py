@@ -33,7 +33,7 @@ Scale = Literal[
 ]  # fmt: skip
 Genome = Literal["hg18", "hg19", "hg38"]
 REFERENCE_NAMES = (
-    "pid", "hallmark", "reactome", "hgnc", "27k", "450k", "epic", "mirtarbase", "string",
+    "pid", "hallmark", "reactome", "hgnc", "27k", "450k", "epic", "epicv2", "mirtarbase", "string",
 )  # fmt: skip
 MAX_STUDY_FILE = 2**20
 MAX_VALUES = 200_000

@@ -33,6 +33,7 @@ from raypipe.notes import listing, note
 _FEATURE = (
     rf"(?i){ENSEMBL}.*|ENST\d{{11}}.*|cg\d{{8}}.*|(?:[a-z]{{3}}[-._])?(?:mir|let)[-._]?\d.*"
     r"|MIMAT\d+|.+_at|ILMN_\d+|A_\d\d_P\d+|(?:\d\d?|[XY])[pq]\d\d.*|chr\w+[:_]\d.*|.+\|\d+"
+    r"|[A-Z][\w.@-]* ?\(\d+\)|.+[_.:(]ENSG\d{11}.*|.+\.\.\d+\."
     r"|(?:gene|feature|feat|probe|protein|metabolite|mirna|cpg)[-._ ]?\d+"
 )
 _SAMPLE = r"(?i)(?:sample|patient|subject|subj|case|tumou?r|pt|GSM|SRR|ACH)[-._ ]?\d+.*"

@@ -123,7 +123,8 @@ def _tumours(
     low, high = (f.reduce(matrix.values, axis=0)[table.index] for f in (np.fmin, np.fmax))
     failed = KINDS[spec.kind].abundance and len(matrix.rows) >= MIN_DEPTH_FEATURES
     empty = np.isnan(low) | (failed & (low == high))
-    audit.drop(table["typed"][empty], note("dropped_empty"), assay=name)
+    reason = note("dropped_unsequenced" if KINDS[spec.kind].binary else "dropped_empty")
+    audit.drop(table["typed"][empty], reason, assay=name)
     audit.drop(table["typed"][table["normal"] & ~empty], note("dropped_normal"), assay=name)
     table = table[~empty & ~table["normal"]]
     skipped = table["barcode"] & table["typed"].isin(study.samples.skip)

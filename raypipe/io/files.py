@@ -117,6 +117,8 @@ def reading(uri: str) -> Iterator[None]:
             f"{name}: this is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx; if it is "
             "compressed or binary, give it the extension of its format."
         ) from None
+    except ImportError as error:  # fsspec names the package that a kind of address needs.
+        raise InputError(f"{name}: {error}. Install it with pip.") from None
     except MemoryError:
         raise InputError(
             f"{name}: the table does not fit in memory. Keep fewer features, or use a larger "
@@ -177,7 +179,7 @@ def listed(folder: str, *, depth: int = 3) -> list[str]:
 def open_bytes(uri: str) -> Iterator[IO[bytes]]:
     """Open a file as it is stored."""
     with reading(uri):
-        system, path = fsspec.url_to_fs(uri)
+        system, path = fsspec.url_to_fs(uri, use_listings_cache=False)
         with system.open(path, "rb") as stream:
             yield stream
 

@@ -36,7 +36,8 @@ _NAMES = ("gene_name", "miRNA_ID", "peptide_target", "Composite Element REF", "g
 _VALUES = ("unstranded", "read_count", "protein_expression", "Beta_value", "copy_number")
 _RECORDS = (
     "Hugo_Symbol", "Entrez_Gene_Id", "Variant_Classification", "Variant_Type", "Mutation_Status",
-    "FILTER", "Chromosome", "Start_Position", "Tumor_Seq_Allele2", "Start", "End", "Segment_Mean",
+    "Validation_Status", "FILTER", "Chromosome", "Start_Position", "Tumor_Seq_Allele2",
+    "Start", "End", "Segment_Mean",
 )  # fmt: skip
 
 
