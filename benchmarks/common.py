@@ -40,7 +40,7 @@ def engine(options: argparse.Namespace) -> Iterator[Work]:
     from raypipe.execution.ray.tasks import RayEngine
 
     with ray_session(None):
-        yield Work(RayEngine("cpu", 1024))
+        yield Work(RayEngine(1024))
 
 
 def discover(study: dict[str, Any], **settings: Any) -> tuple[Clustering, cluster.Inputs]:

@@ -8,6 +8,7 @@ import s3fs
 import raypipe
 from raypipe.data.simulate import simulate
 from raypipe.execution.work import one_thread
+from raypipe.io.reference import CACHE_VARIABLE, MIRROR_VARIABLE
 from tests.support.s3 import S3Server
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -24,6 +25,15 @@ def real_data():
 @pytest.fixture(scope="session", autouse=True)
 def _one_thread():
     with one_thread():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_downloads(tmp_path_factory):
+    """An empty cache, and a mirror whose address fails before any connection is made."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(MIRROR_VARIABLE, "offline://nowhere")
         yield
 
 

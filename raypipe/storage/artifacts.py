@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,10 @@ def fingerprint(parts: Mapping[str, Any]) -> str:
 @cache
 def library_versions() -> dict[str, str]:
     """Return the installed versions of the libraries that results depend on."""
-    return {name: version(name) for name in LIBRARIES}
+    own = {}
+    with suppress(PackageNotFoundError):  # A job may bring raypipe in its working folder.
+        own["raypipe"] = version("raypipe")
+    return own | {name: version(name) for name in LIBRARIES}
 
 
 def require_known_format(record: Mapping[str, Any], source: str) -> None:

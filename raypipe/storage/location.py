@@ -43,6 +43,12 @@ class Location:
             )
         if address.scheme not in fsspec.available_protocols():
             raise InputError(f"{text}: unknown kind of address. Give a folder or an s3:// URI.")
+        try:
+            fsspec.get_filesystem_class(address.scheme)
+        except ImportError as error:
+            raise InputError(
+                f"{text}: this kind of address needs another package. {error}"
+            ) from None
         return cls(text.rstrip("/"))
 
     @classmethod

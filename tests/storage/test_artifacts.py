@@ -1,3 +1,4 @@
+import importlib.util
 import io
 import json
 
@@ -119,6 +120,14 @@ def test_an_address_with_credentials_is_refused_without_repeating_them():
     with pytest.raises(InputError) as refusal:
         Location.of("s3://key:hunter2@bucket/out")
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("scheme", "package"), [("gs", "gcsfs"), ("az", "adlfs")])
+def test_a_store_whose_package_is_absent_is_refused_with_its_name(scheme, package):
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+    with pytest.raises(InputError, match=package):
+        Location.of(f"{scheme}://bucket/out")
 
 
 def test_exported_text_stays_text():
