@@ -78,6 +78,7 @@ def _spaced(pattern: str) -> str:
 _CORE = _spaced("|".join([_STATISTICS, _CHANNELS, *_LEVELS]))
 _WORDS = rf"(?:(?:{_CORE}|{_spaced(_QUALIFIERS)})[\W_]*){{1,5}}"
 _SHORT = rf"(?:{_SHORT_STATISTICS})[\W_]*"
+_ANY = f"(?i){_CORE}|{_SHORT}"
 _SUFFIX = r"(?i)(?P<stem>|.*?[^\W_][)\]]?)(?:^|[\W_]+)(?P<measure>{})"
 _PREFIX = r"(?i)(?P<measure>{})(?<=[\W_])(?P<stem>[^\W_].*)"
 _HEADERS = (
@@ -91,9 +92,8 @@ _CHANNEL, _SHORT_STATISTIC, _STATISTIC = range(len(_LEVELS), len(_LEVELS) + 3)
 
 def split_header(header: str) -> tuple[str, str]:
     """Return "P1" and "LFQ intensity" for "LFQ intensity P1". Either part may be empty."""
-    for pattern in _HEADERS:
-        found = re.fullmatch(pattern, header) if len(header) < 200 else None
-        if found and re.search(f"(?i){_CORE}|{_SHORT}", found["measure"]):
+    for pattern in _HEADERS if len(header) < 200 and re.search(_ANY, header) else ():
+        if (found := re.fullmatch(pattern, header)) and re.search(_ANY, found["measure"]):
             return found["stem"], found["measure"].strip(" ._-:")
     return header, ""
 
@@ -145,13 +145,13 @@ def sample_columns(
     if not KINDS[spec.kind].binary and (strays := _strays(kept, matrix, shared)).any():
         audit.warnings.append(note("stray_columns", assay=name, values=kept["typed"][strays]))
         kept = kept[~strays]
+    if kept["stem"].equals(kept["typed"]) or not kept["stem"].is_unique or not kept["stem"].all():
+        return kept["typed"]
     by_stem, by_header = (
         [loose_keys(kept[part]).isin(names).sum() for names in (known, shared)]
         for part in ("stem", "typed")
     )
-    stems = by_stem > by_header or (bool(chosen) and by_stem == by_header)
-    usable = kept["stem"].is_unique and (kept["stem"] != "").all()
-    return kept["stem" if stems and usable else "typed"]
+    return kept["stem" if by_stem > by_header or (chosen and by_stem == by_header) else "typed"]
 
 
 def _one_measure(
@@ -227,7 +227,7 @@ def _strays(table: pd.DataFrame, matrix: Matrix, shared: pd.Index) -> pd.Series:
     shapes = table["typed"].str.replace(r"[^\W_]+", "a", regex=True).where(numbered, "")
     peers = (shapes == shapes[families == ""].mode().min()) & (families == "")
     odd = ~peers & (~numbered | worded | (families != "")) & ~table["known"]
-    odd &= ~loose_keys(table["typed"]).isin(shared)
+    odd[odd] = ~loose_keys(table["typed"][odd]).isin(shared)
     strays = pd.Series(False, table.index)
     if odd.any() and peers.sum() >= _MIN_PEERS and len(matrix.rows) >= _MIN_ROWS:
         rows = matrix.values[:: max(1, len(matrix.rows) // _PROBE_ROWS)]

@@ -118,7 +118,7 @@ def reading(uri: str) -> Iterator[None]:
             "compressed or binary, give it the extension of its format."
         ) from None
     except ImportError as error:  # fsspec names the package that a kind of address needs.
-        raise InputError(f"{name}: {error}. Install it with pip.") from None
+        raise InputError(f"{name}: {str(error).rstrip('.')} (with `pip install`).") from None
     except MemoryError:
         raise InputError(
             f"{name}: the table does not fit in memory. Keep fewer features, or use a larger "

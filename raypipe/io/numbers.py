@@ -38,17 +38,6 @@ def _trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(cells.fill_null(""))
 
 
-def _cast(cells: pa.Array) -> np.ndarray | None:
-    """Convert cells that are plain numbers, empty or NA; return None if there is any other."""
-    gaps = pc.is_in(cells, pa.array(["", "NA"]))
-    if gaps.true_count:
-        cells = pc.if_else(gaps, None, cells)
-    try:
-        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
-    except pa.ArrowInvalid:
-        return None
-
-
 def is_missing(cells: pa.Array) -> np.ndarray:
     """Tell which cells say that the value is unknown."""
     return matching(_trim(cells), MISSING)
@@ -69,23 +58,37 @@ class NumberReader:
     def __init__(self, point: str | None = None) -> None:
         self._assumed = point
         self._point: str | None = None
-        self._is_first = True
+        self._is_first, self._has_gaps = True, False
 
     def read(self, cells: pa.Array) -> np.ndarray:
         """Return float64 values, NaN where missing, or raise `NotANumber`."""
         if self._is_first:
+            # A cast that fails is slow, and so is the search for gaps in a table without any.
+            self._has_gaps = bool(is_missing(cells[:_PROBE]).any())
             self._point, self._is_first = self._decimal_mark(_trim(cells[:_PROBE])), False
         values = None
         if self._point != ",":
-            values = _cast(cells)
+            values = self._cast(cells)
         elif not pc.any(pc.match_substring(cells, ".")).as_py():
-            values = _cast(pc.replace_substring(cells, ",", "."))
+            values = self._cast(pc.replace_substring(cells, ",", "."))
         # Whole numbers are the same under either mark; the first fraction must settle it.
         if values is not None and (
             self._point or ((np.rint(values) == values) | np.isnan(values)).all()
         ):
             return values
         return self._read_untidy(_trim(cells))
+
+    def _cast(self, cells: pa.Array) -> np.ndarray | None:
+        """Convert cells that are plain numbers, empty or NA; return None if there is any other."""
+        if self._has_gaps:
+            cells = pc.if_else(pc.is_in(cells, pa.array(["", "NA"])), None, cells)
+        try:
+            return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            if self._has_gaps:
+                return None
+        self._has_gaps = True
+        return self._cast(cells)
 
     def _read_untidy(self, cells: pa.Array) -> np.ndarray:
         self._point = self._point or self._decimal_mark(cells)
