@@ -85,25 +85,27 @@ class Clinical:
     def patients(self, table: pd.DataFrame, choice: SampleChoice) -> pd.Series | None:
         """Return the patient of each row of a matched table, if a column tells."""
         if choice.patient_column:
-            return self.column(table, choice.patient_column, "samples.patient")
-        headers = patient_headers(table) if choice.patient is None else []
-        if not headers:
+            patients = self.column(table, choice.patient_column, "samples.patient")
+        elif choice.patient is None and (headers := patient_headers(table)):
+            patients = table[max(headers, key=lambda header: table[header].count())]
+        else:
             return None
-        return table[max(headers, key=lambda header: table[header].count())]
+        spelt = {name.casefold(): name for name in sorted(patients.dropna(), reverse=True)}
+        return patients.map({name: spelt[name.casefold()] for name in patients.dropna()})
 
-    def patients_named(self, names: Sequence[str], header: str) -> tuple[set[str], set[str]]:
-        """Return the patients that `names` name themselves, and those that they name by a sample.
+    def patients_named(self, names: Sequence[str], header: str, *, by_sample: bool) -> set[str]:
+        """Return the patients that `names` name, by a sample or else by an ID, in lower case.
 
         Every row counts, whether or not an assay has its sample.
         """
-        direct, by_sample = set[str](), set[str]()
+        found = set[str]()
         for ids, table in self._identified:
             if header in table:
                 patients = _blank_to_nan(table[[header]]).iloc[:, 0]
-                for other in {header, *patient_headers(table)}:
-                    direct |= set(patients[among(table[[other]].iloc[:, 0], names)].dropna())
-                by_sample |= set(patients[among(ids, names)].dropna())
-        return direct, by_sample
+                own = [table[[other]].iloc[:, 0] for other in {header, *patient_headers(table)}]
+                for column in [ids] if by_sample else own:
+                    found |= set(map(str.casefold, patients[among(column, names)].dropna()))
+        return found
 
     def spellings(self, samples: SampleIndex) -> dict[str, str]:
         """Return the sample for each name by which the matched tables know one."""

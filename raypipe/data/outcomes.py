@@ -1,6 +1,7 @@
 """The meaning of clinical values: numbers, categories, stages, sex and survival."""
 
 import re
+from dataclasses import dataclass, field
 from unicodedata import normalize
 
 import numpy as np
@@ -210,20 +211,16 @@ def _unit_in(header: str) -> str | None:
     return next((unit for unit, word in _UNITS.items() if re.search(word, label_key(header))), None)
 
 
+@dataclass
 class _EndpointReader:
     """Reads one endpoint. `headers` are the columns that it came from."""
 
-    def __init__(
-        self,
-        name: str,
-        endpoint: EndpointInput,
-        clinical: Clinical,
-        table: pd.DataFrame,
-        audit: Audit,
-    ) -> None:
-        self.name, self.endpoint, self.audit = name, endpoint, audit
-        self.clinical, self.table = clinical, table
-        self.headers: list[str] = []
+    name: str
+    endpoint: EndpointInput
+    clinical: Clinical
+    table: pd.DataFrame
+    audit: Audit
+    headers: list[str] = field(default_factory=list)
 
     def read(self) -> pd.DataFrame | Note:
         """Return ``time``, ``event`` and perhaps ``entry``, or why no valid test can use them."""
@@ -253,15 +250,9 @@ class _EndpointReader:
             frame["entry"] = self._times(self._column(endpoint.entry, "entry"))
             possible &= (frame["entry"] >= 0) & (frame["entry"] < frame["time"])
         complete = frame.notna().all(axis=1)
-        if len(impossible := frame.index[complete & ~possible]):
-            self.audit.warnings.append(
-                note(
-                    "endpoint_impossible_times",
-                    endpoint=name,
-                    n=len(impossible),
-                    samples=impossible,
-                )
-            )
+        if len(wrong := frame.index[complete & ~possible]):
+            finding = note("endpoint_impossible_times", endpoint=name, n=len(wrong), samples=wrong)
+            self.audit.warnings.append(finding)
         frame.loc[~(complete & possible)] = np.nan
         n, n_events = frame["time"].count(), int(frame["event"].sum())
         self.audit.note(
@@ -276,10 +267,8 @@ class _EndpointReader:
 
     def _times(self, column: pd.Series) -> pd.Series:
         """Return numbers. Where the file does not tell what 1,147 is, the unit of time does."""
-        cells, point = (
-            pa.array(column.fillna(""), pa.string()),
-            self.clinical.decimal_mark(column.name),
-        )
+        cells = pa.array(column.fillna(""), pa.string())
+        point = self.clinical.decimal_mark(column.name)
         unit = self.endpoint.unit or _unit_in(str(column.name))
         whole = column.str.fullmatch(r"\d+", na=False)
         for mark, other in (".,", ",.") if point is None else ():
@@ -316,11 +305,9 @@ class _EndpointReader:
     def _completed(self, frame: pd.DataFrame, status: pd.Series) -> pd.Series:
         """Return the times, from both columns where one is for the dead and one for the living."""
         first = self.headers[0]
-        about_death = re.search(rf"vital|{_DEATH}", label_key(str(status.name))) or any(
-            word in _DEAD.split()
-            for text in status.dropna().unique()
-            for word in re.findall(r"\w+", text.lower())
-        )
+        words = re.findall(r"\w+", " ".join(status.dropna().unique()).lower())
+        named = re.search(rf"vital|{_DEATH}", label_key(str(status.name)))
+        about_death = named or not set(words).isdisjoint(_DEAD.split())
         if not about_death or not re.search(f"{_DEATH}|{_FOLLOW_UP}", label_key(first)):
             return frame["time"]
         times, used = frame["time"].copy(), []

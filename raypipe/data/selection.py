@@ -2,26 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from raypipe.config.kinds import KINDS
 from raypipe.config.study import Inputs
+from raypipe.data import samples
 from raypipe.data.clinical import CLS_COLUMN, Clinical
 from raypipe.data.measurements import sample_columns
 from raypipe.data.outcomes import matches, recorded_sex
-from raypipe.data.samples import (
-    LATER,
-    PRIMARY,
-    SampleIndex,
-    among,
-    loose_keys,
-    named_normal,
-    parse_barcodes,
-    tissue_kinds,
-    unite,
-)
+from raypipe.data.samples import LATER, PRIMARY, SampleIndex, among, loose_keys, tissue_kinds
 from raypipe.data.transforms import MIN_DEPTH_FEATURES
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
@@ -31,12 +23,13 @@ from raypipe.notes import Note, listing, note
 
 MAX_SAMPLES = 100_000
 _FEW = 5
+_TUMOURS = ("tumour", "later")
 _MAX_TYPES, _MAX_HEADERS = 50, 1_000
 # Headers of clinical columns, as `label_key` spells them: those that give a sample's kind of
 # tissue, those that may, and those that describe another sample or the rest of the organ.
 _TISSUE_TYPE = (
-    r".*((sample|tissue|specimen)(type|class|status|category)|tumou?r(or|vs)?normal|normal(or|vs)?tumou?r"
-    r"|shortlettercode|(proben|gewebe)(typ|art)|typed(e|u)?(échantillon|echantillon|tissu|prélèvement)"
+    r".*((sample|tissue|specimen)(type|class|status|category)|tumou?r(or|vs)?normal|shortlettercode"
+    r"|normal(or|vs)?tumou?r|(proben|gewebe)(typ|art)|typed[eu]?([eé]chantillon|tissu|prélèvement)"
     r"|tipod[ei](muestra|tejido|amostra|campione)|样本类型).*|definition|tn"
 )
 _MAY_BE_TISSUE = (
@@ -70,10 +63,9 @@ def match_samples(
                 f"{MAX_SAMPLES:,}. If they are features, set `assays.{name}.orientation`."
             )
     named = loose_keys([*clinical.possible_names(), *(study.samples.include or [])])
-    tumours = {name: _tumours(name, study, matrices, named, audit) for name in matrices}
-    typed = pd.concat(tumours.values())
-    tumours = _one_tumour_each(tumours, study, audit)
-    index = unite(pd.Index(table["sample"]) for table in tumours.values())
+    every = {name: _tumours(name, study, matrices, named, audit) for name in matrices}
+    tumours = _one_tumour_each(every, study, audit)
+    index = samples.unite(pd.Index(table["sample"]) for table in tumours.values())
     columns = {
         name: pd.Series(table.index, index.names[index.locate(table["sample"])])
         for name, table in tumours.items()
@@ -81,8 +73,8 @@ def match_samples(
     present = presence(index, columns)
     require_overlap(present)
 
-    at = np.concatenate([index.locate(table["sample"]) for _, table in typed.groupby("assay")])
-    typed = typed.sort_values("assay", kind="stable").assign(sample=index.names[at])[at >= 0]
+    at = np.concatenate([index.locate(table["sample"]) for table in every.values()])
+    typed = pd.concat(every.values()).assign(sample=index.names[at])[at >= 0]
     index = SampleIndex(index.names, dict(typed[["typed", "sample"]].to_numpy().tolist()))
     table = clinical.match(index, [matrix.columns for matrix in matrices.values()])
     choice = _Choice(study, index, present, clinical, table, audit)
@@ -108,7 +100,7 @@ def _tumours(
     spec, matrix = study.assays[name], matrices[name]
     others = [sample for other in matrices if other != name for sample in matrices[other].columns]
     names = sample_columns(name, spec, matrix, known, loose_keys(others), audit)
-    table = parse_barcodes(names).set_axis(names.index)
+    table = samples.parse_barcodes(names).set_axis(names.index)
     table = table.assign(typed=matrix.columns[names.index], assay=name)
     if matrix.origins is not None:
         origins = matrix.origins.reindex(table["typed"]).set_axis(table.index)
@@ -188,22 +180,20 @@ def require_overlap(present: pd.DataFrame) -> None:
         )
 
 
+@dataclass
 class _Choice:
     """The samples that a study keeps. `present` tells who is in which assay."""
 
-    def __init__(
-        self,
-        study: Inputs,
-        index: SampleIndex,
-        present: pd.DataFrame,
-        clinical: Clinical,
-        table: pd.DataFrame,
-        audit: Audit,
-    ) -> None:
-        self.study, self.index, self.present = study, index, present
-        self.clinical, self.table, self.audit = clinical, table, audit
-        self.patients = clinical.patients(table, study.samples)
-        self.keep = pd.Series(True, index.names)
+    study: Inputs
+    index: SampleIndex
+    present: pd.DataFrame
+    clinical: Clinical
+    table: pd.DataFrame
+    audit: Audit
+
+    def __post_init__(self) -> None:
+        self.patients = self.clinical.patients(self.table, self.study.samples)
+        self.keep = pd.Series(True, self.index.names)
 
     def choose(self, settled: np.ndarray, *, once: bool) -> np.ndarray:
         """Return which samples stay. A barcode has told the tissue of those that are `settled`."""
@@ -258,8 +248,8 @@ class _Choice:
                         f"{header!r}, the patient of other samples. List the samples that you "
                         "mean in `samples.skip`."
                     )
-            patients, _ = self.clinical.patients_named(typed[unknown].tolist(), header)
-            found |= self.patients.isin(patients).to_numpy()
+            patients = self.clinical.patients_named(list(typed[unknown]), header, by_sample=False)
+            found |= self.patients.map(str.casefold, na_action="ignore").isin(patients).to_numpy()
             unknown &= ~among(typed, patients).to_numpy()
         if unknown.any():
             absent = np.array(names)[unknown]
@@ -272,9 +262,10 @@ class _Choice:
             return
         names, header = self.study.samples.exclude, str(self.patients.name)
         positions = self.index.locate(names)
-        _, patients = self.clinical.patients_named(names, header)
-        patients |= set(self.patients.iloc[positions[positions >= 0]].dropna())
-        if (others := self.patients.isin(patients) & self.keep).any():
+        keys = self.patients.map(str.casefold, na_action="ignore")
+        patients = self.clinical.patients_named(names, header, by_sample=True)
+        patients |= set(keys.iloc[positions[positions >= 0]].dropna())
+        if (others := keys.isin(patients) & self.keep).any():
             self.audit.warnings.append(
                 note("patients_withdrawn", n=others.sum(), samples=others.index[others])
             )
@@ -328,13 +319,13 @@ class _Choice:
         columns += [self.table[CLS_COLUMN]] if self.clinical.has_classes else []
         for column in columns:
             kinds = tissue_kinds(column[self.keep])
-            if kinds.str.startswith("normal").any() and kinds.isin(["tumour", "later"]).any():
+            if kinds.str.startswith("normal").any() and kinds.isin(_TUMOURS).any():
                 self.audit.note("Samples", note("normals_kept", variable=column.name))
                 return
         marks = {
             note("dropped_normal_by", variable=h): kinds == "normal" for h, kinds in tissues.items()
         }
-        by_name = named_normal(self.index.names) & ~tissues.isin(["tumour", "later"]).any(axis=1)
+        by_name = samples.named_normal(self.index.names) & ~tissues.isin(_TUMOURS).any(axis=1)
         for reason, normal in (marks | {note("dropped_normal_name"): by_name}).items():
             if (self.keep & ~(normal & ~settled)).any():
                 self._leave_out(normal & ~settled, reason)

@@ -260,7 +260,7 @@ def _read_cells(
     except NotANumber as error:
         row, column = divmod(error.position, len(columns))
         raise InputError(
-            f"{name}: in row {rows[row].as_py()!r}, column {columns[column]!r}, {error.problem}"
+            f"{name}: in row {rows[row].as_py()!r}, column {columns[column]!r}, {error}"
         ) from None
 
 

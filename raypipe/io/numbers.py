@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 MISSING = (
     r"(?i)^(|na|n/a|n\.a\.|-?nan|<na>|null|none|\.|'?--?|\?|unknown|not reported|not available"
-    r"|\[[a-z ]+\]|#n/[ad]|#n[vb]|#н/д|#[¡¿]?[\pL/0]+[!?]|n\. def\.|filtered)$"
+    r"|\[[a-z ]+\]|#n/[ad]|#n[vb]|#н/д|#[¡¿]?[\pL/0]+[!?]|n\. def\.)$"
 )
 _SPACES = r"[\s\x{a0}\x{202f}]"
 
@@ -22,11 +22,11 @@ _PROBE = 20_000
 
 
 class NotANumber(ValueError):
-    """The cell at `position` cannot be read; `problem` says why and what to do."""
+    """The cell at `position` cannot be read. The message says why and what to do."""
 
     def __init__(self, position: int, problem: str) -> None:
         super().__init__(problem)
-        self.position, self.problem = position, problem
+        self.position = position
 
 
 def matching(cells: pa.Array, pattern: str) -> np.ndarray:

@@ -16,17 +16,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from raypipe.errors import InputError
-from raypipe.io import files, r_objects
-from raypipe.io.delimited import (
-    HEAD_ROWS,
-    Block,
-    Table,
-    as_block,
-    filled,
-    find_header,
-    label_key,
-    open_delimited,
-)
+from raypipe.io import delimited, files, r_objects
+from raypipe.io.delimited import HEAD_ROWS, Block, Table, label_key
 from raypipe.io.files import Source
 from raypipe.io.numbers import NotANumber, NumberReader
 
@@ -62,16 +53,16 @@ def open_workbook(packed: IO[bytes], name: str, sheet: Sheet) -> Table:
     with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
         book = openpyxl.load_workbook(packed, read_only=True, data_only=True)
     chosen = book[_choose(book, name, sheet)]
-    head = list(islice(_rows(chosen), HEAD_ROWS))
+    head = _head(chosen)
     widest = max(map(len, head), default=0)
     head = [row + [""] * (widest - len(row)) for row in head]
-    header = find_header(head, name)
+    header = delimited.find_header(head, name)
 
     def blocks(_: bool) -> Iterator[Block]:
         rows = islice(_rows(chosen), header.first_row, None)
         for first in rows:
             block = chain([first], islice(rows, _BLOCK_ROWS))
-            if found := as_block(filter(any, block), len(header.names), name, pad=True):
+            if found := delimited.as_block(filter(any, block), len(header.names), name, pad=True):
                 yield found
 
     return Table(name, header.names, head[: header.first_row - 1], blocks)
@@ -88,7 +79,7 @@ def _choose(book: Any, name: str, sheet: Sheet) -> str:
     visible = [one for one in book.worksheets if one.sheet_state == "visible"]
     if len(visible) == 1:
         return visible[0].title
-    cells = {one.title: sum(map(filled, islice(_rows(one), HEAD_ROWS))) for one in visible}
+    cells = {one.title: sum(map(delimited.filled, _head(one))) for one in visible}
     notes = min(max(cells.values()) / 10, 200)
     tables = [title for title, count in cells.items() if count >= notes]
     if sheet.must_be_alone and len(tables) > 1:
@@ -103,6 +94,10 @@ def _rows(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # Some programs record a wrong size.
     for row in islice(sheet.iter_rows(values_only=True), _SHEET_ROWS):
         yield ["" if cell is None else _cell_text(cell) for cell in row]
+
+
+def _head(sheet: Any) -> list[list[str]]:
+    return list(islice(_rows(sheet), HEAD_ROWS))
 
 
 def _cell_text(cell: object) -> str:
@@ -184,7 +179,7 @@ def open_table(source: Source, *, sheet: Sheet | None = None) -> Iterator[Table]
             yield open_workbook(packed, name, sheet or Sheet())
     else:
         with files.open_text(source) as stream:
-            yield open_delimited(stream, name)
+            yield delimited.open_delimited(stream, name)
 
 
 def read_table(source: Source, *, sheet: Sheet | None = None) -> pd.DataFrame:
@@ -233,4 +228,4 @@ def to_numbers(column: pd.Series, name: str, *, point: str | None = None) -> np.
     try:
         return NumberReader(point).read(pa.array(column.fillna(""), pa.string()))
     except NotANumber as error:
-        raise InputError(f"{name}: in column {column.name!r}, {error.problem}") from None
+        raise InputError(f"{name}: in column {column.name!r}, {error}") from None

@@ -143,6 +143,16 @@ def test_any_name_of_a_patient_withdraws_all_their_samples(read, setting, name, 
     assert not any(gone in str(kept.to_parts()) for gone in ("MRN0", "mrn0", "P00", "P06"))
 
 
+def test_a_patients_id_may_vary_in_letter_case(read):
+    columns = {"donor": [*PEOPLE[:6], *map(str.lower, PEOPLE[6:])]}
+
+    assert read(columns, samples={"exclude": ["mrn0"]}).cohort.samples == SAMPLES[1:6]
+    assert (
+        read({"donor": None}, samples={"patient": "donor", "exclude": ["P00"]}).cohort.samples
+        == SAMPLES[1:]
+    )
+
+
 def test_a_skipped_sample_makes_way_for_the_patients_next(read):
     assert read({"donor": PEOPLE}, samples={"skip": ["P00"]}).cohort.samples == SAMPLES[1:7]
 
