@@ -24,11 +24,11 @@ POOLED = "(other or unknown)"
 _RECORD = ("command", "artifacts", "libraries")
 _PRIVATE_SETTINGS: dict[str, Json] = {"title": None, "match": {"origin": {}}}
 _NAMES = ("sample", "nearest_tumour")
-_CLUSTERS = ("cluster", "other", "marker_of")
+_CLUSTERS = ("cluster", "other", "marker_of", "highest_in")
 _NOT_COUNTS = frozenset(
     {*_CLUSTERS, "k", "rank", "patient", "epoch", "evaluation", "study", "seed", "permutations"}
     | {"genes", "n_genes", "n_features", "overlap", "runner_up", "supported_k", "subtypes"}
-    | {"number", "numbers", "into", "clusters", "shared_features"}
+    | {"number", "numbers", "into", "clusters", "shared_features", "replicated"}
 )
 """Columns, entries of the summary and fields of notes whose whole numbers count no patients."""
 _FROM_COUNTS = frozenset(

@@ -7,6 +7,7 @@ import pandas as pd
 
 from raypipe.notes import Note
 from raypipe.reporting.blocks import (
+    DESCRIPTIVE,
     LEVEL,
     Blocks,
     Lines,
@@ -124,7 +125,7 @@ def marks(source: Source) -> Blocks:
     caption += "A gene set is named only if it differs more than random sets do. " * (
         "What sets it apart" in columns and source.command == "run"
     )
-    caption += f"These data formed the {source.noun}s, so the differences describe them."
+    caption += DESCRIPTIVE
     if source.summary["verdict"] == "confounded":
         caption += " They may be technical."
     if not real:
@@ -178,15 +179,14 @@ def _finding(source: Source, row: Mapping[str, Any]) -> str:
 def named_markers(source: Source, rows: pd.DataFrame, statistic: str) -> list[str]:
     """Return a line for the strongest markers that are up, and one for those that are down.
 
-    Each line keeps to one assay, and says what its direction means there.
+    Each line keeps to the most telling assay that has any, and says what its direction means there.
     """
     if rows.empty:
         return []
-    rows, lines = rows[~rows["assay"].map(lambda assay: source.traits(assay).binary)], []
+    lines = []
     for sign in (1, -1):
         ranked = rows[sign * rows[statistic] > 0].sort_values(statistic, ascending=sign < 0)
-        if len(ranked):
-            assay = ranked["assay"].iloc[0]
+        for assay in source.telling(ranked["assay"].unique())[:1]:
             names = feature_names(ranked[ranked["assay"] == assay].head(_NAMED), short=True)
             how = source.direction(assay, sign > 0)
             lines.append(f"{how[0].upper()}{how[1:]}: {', '.join(dict.fromkeys(names))}")

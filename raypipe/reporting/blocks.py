@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 MAX_ROWS, LEVEL = 12, 0.05
 DESCRIPTIVE = (
-    "These data helped to form the clusters, so the figures describe them and test nothing."
+    "Differences in data that helped to form the clusters describe them, and test nothing."
 )
 _FIGURE = re.compile(r"(about |under |over )?[\d,]+%?")
 _COLLECTION = re.compile(r"^(PID|REACTOME|HALLMARK|KEGG|BIOCARTA|WP|GOBP)_")
@@ -105,7 +105,7 @@ def number(value: Any) -> str:
     size = abs(float(value))
     decimals = 0 if size >= 100 else 1 if size >= 10 else 2
     text = f"{value:.2g}" if size >= 1e6 or 0 < size < 0.005 else f"{value:,.{decimals}f}"
-    return text.replace("-", "−")
+    return text.replace("-", "−").replace("inf", "∞")
 
 
 def p_value(value: Any) -> str:
@@ -137,10 +137,17 @@ def plain(name: Any) -> str:
 def feature_names(rows: pd.DataFrame, *, short: bool = False) -> list[str]:
     """Return each feature's name, with its gene if that is another, or the gene alone if short."""
     genes = rows["gene"].fillna("") if "gene" in rows else [""] * len(rows)
-    pairs = zip(rows["feature"], genes, strict=True)
+    # "TP53 +2" is a feature that lies in three genes.
+    pairs = zip(rows["feature"], (gene.split(" +")[0] for gene in genes), strict=True)
     if short:
         return [gene or name for name, gene in pairs]
     return [f"{gene} ({name})" if gene and gene != name else name for name, gene in pairs]
+
+
+def own_genes_only(source: Source, rows: pd.DataFrame) -> pd.DataFrame:
+    """Leave out the rows of miRNAs, whose many targets fall in every gene set."""
+    targeting = [assay for assay in set(rows["assay"]) if source.traits(assay).targets_genes]
+    return rows[~rows["assay"].isin(targeting)]
 
 
 def chip(source: Source, cluster: Any) -> Cell:

@@ -32,7 +32,7 @@ from raypipe.stats.scaling import directions, fit_scaler, standardise
 from raypipe.stats.seeds import generator
 
 _HEATMAP_ROWS, MAP_DIMENSIONS, MIN_MAPPED = 32, 30, 6
-_FACTORS, _COLUMNS, _MAP_FEATURES, _EXPLAINING = 24, 400, 2000, 10
+_FACTORS, _COLUMNS, _MAP_FEATURES, _EXPLAINING = 24, 400, 2000, 8
 
 
 @public
@@ -180,7 +180,9 @@ def variance(source: Source) -> Blocks:
     """The share of each assay's variance that the clusters and the leading scores explain."""
     table = source.table("variance_explained")
     shares = table.pivot(index="score", columns="assay", values="r_squared")
-    n_scores, leading = len(shares), shares.sum(axis=1).nlargest(_EXPLAINING).index
+    n_scores, totals = len(shares), shares.sum(axis=1).sort_values(ascending=False, kind="stable")
+    pathway = totals.index.isin(source.rows("pathways").get("pathway", []))
+    leading = totals.index[~pathway][:_EXPLAINING].append(totals.index[pathway][: _EXPLAINING // 2])
     shares = shares.loc[leading].rename(index=plain)
     if len(total := source.rows("variance_explained_total")):
         own = total.set_index("assay")["r_squared"].rename(f"The {source.noun}s")
@@ -196,8 +198,8 @@ def variance(source: Source) -> Blocks:
         for y, value in zip(rows.y, values, strict=True):
             sheet.write(x + step / 2, y - 0.005, f"{value:.0%}", "center", size=6, zorder=3)
     caption = (
-        f"The {len(leading)} of {n_scores:,} scores that explain most, each taken alone. Scores "
-        "overlap, so the shares do not add up. In full: variance_explained.tsv."
+        f"The {len(leading)} of {n_scores:,} factors and pathways that explain most, each alone. "
+        "They overlap, so the shares do not add up. In full: variance_explained.tsv."
     )
     yield Plot("variance", "The variance explained in each assay", caption, sheet)
 

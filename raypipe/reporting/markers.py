@@ -16,6 +16,7 @@ from raypipe.reporting.blocks import (
     Value,
     feature_names,
     number,
+    own_genes_only,
     plain,
     public,
     subgroup_chip,
@@ -36,7 +37,7 @@ from raypipe.reporting.figures import (
     other_colours,
     sheet_for,
 )
-from raypipe.reporting.source import Source, chosen_genes, clinical_tracks, colour
+from raypipe.reporting.source import NoData, Source, chosen_genes, clinical_tracks, colour
 from raypipe.stats.scaling import standardise
 
 _ACTIVITY_ROWS, _MARKER_ROWS, _SHAP_ROWS, _ENRICHED = 30, 36, 24, 3
@@ -117,7 +118,7 @@ def marker_heatmap(source: Source) -> Blocks:
     found, title = {}, "The chosen genes"
     for assay in source.summary.get("assays", {}):
         names, values = chosen_genes(source, assay)
-        if len(names):
+        if len(names) and not (source.anonymous and source.traits(assay).alterations):
             found[assay] = feature_names(names), standardise(values)[source.shown].T
     if found:
         clusters, tracks = source.clusters[source.shown], clinical_tracks(source).iloc[source.shown]
@@ -143,8 +144,13 @@ def _leading(
 ) -> tuple[dict[str, tuple[list[str], np.ndarray]], np.ndarray, pd.DataFrame]:
     """Return each assay's markers with their z-scores, and the patients' clusters and tracks."""
     table = source.table("marker_heatmap")
-    if not (mutated := table["assay"].isin(source.summary.get("mutations", {}))).all():
-        table = table[~mutated]  # The oncoprint shows them better.
+    assays = source.telling(table["assay"].unique())
+    # The oncoprint and the genome show alterations better, and an anonymous page shows neither.
+    assays = [a for a in assays if not source.traits(a).alterations] or assays[
+        : 1 - source.anonymous
+    ]
+    if (table := table[table["assay"].isin(assays)]).empty:
+        raise NoData("markers")
     markers = table.drop_duplicates(["assay", "feature"])
     each = max(1, _MARKER_ROWS // len(markers.drop_duplicates(["assay", "marker_of"])))
     markers = markers.groupby(["assay", "marker_of"]).head(each)
@@ -152,7 +158,8 @@ def _leading(
     patients = table.drop_duplicates("patient").sort_values("patient")
     found = {
         assay: (feature_names(rows), values.loc[assay].loc[rows["feature"]].to_numpy())
-        for assay, rows in markers.groupby("assay", sort=False)
+        for assay in assays
+        for rows in [markers[markers["assay"] == assay]]
     }
     tracks = pd.DataFrame()
     if "sample" in patients:
@@ -165,8 +172,8 @@ def _leading(
 def marker_table(source: Source) -> Blocks:
     """The strongest markers, with their fold changes."""
     table = source.table("markers")
-    table = table.iloc[np.lexsort((-table["t"].abs(), table["cluster"]))]
-    best = table.groupby("cluster").head(5)
+    table = table.iloc[np.lexsort((-table["t"].abs(), table["assay"], table["cluster"]))]
+    best = table.groupby(["cluster", "assay"]).head(max(2, 6 // table["assay"].nunique()))
     heads = {"cluster": "Subtype", "assay": "Assay", "feature": "Feature", "direction": "Direction"}
     heads |= {"difference": "Difference", "log2_fold_change": "log₂ fold change", "t": "t"}
     best = best.assign(feature=feature_names(best))
@@ -228,6 +235,8 @@ def splits(source: Source) -> Blocks:
 def enrichment(source: Source) -> Blocks:
     """The gene sets that hold most of each subtype's markers."""
     table = source.table("enrichment").sort_values(["cluster", "p_value"], kind="stable")
+    if (table := own_genes_only(source, table)).empty:
+        return
     best = table.groupby("cluster").head(3)
     found = [f"{n} ({number(e)})" for n, e in zip(best["overlap"], best["expected"], strict=True)]
     best = best.assign(gene_set=best["gene_set"].map(plain), overlap=found)

@@ -85,6 +85,7 @@ def _gene_sets(source: Source) -> list[dict[str, Any]]:
         signs = _signs(source, rows, codes, rows["difference"], beyond)
         sizes = [f"{n:,} features" for n in rows.groupby(codes)["n_features"].first()]
         found.append(_assay(source, assay, names.tolist(), signs) | {"details": sizes})
+        found[-1]["words"]["0"] += " beyond chance"
     return found
 
 

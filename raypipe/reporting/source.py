@@ -1,7 +1,7 @@
 """What a report is drawn from: a result's tables, summary, artifacts and options."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from posixpath import basename
@@ -148,6 +148,11 @@ class Source:
         """Return what kind of assay this is. The summary of formats 1 and 2 does not say."""
         kinds = self.summary.get("assay_kinds")
         return KINDS[kinds[assay]] if kinds else self.cohort.assays[assay].traits
+
+    def telling(self, assays: Iterable[str]) -> list[str]:
+        """Return the assays, first those whose single features say most about a tumour."""
+        traits = {assay: self.traits(assay) for assay in assays}
+        return sorted(traits, key=lambda a: traits[a].tissue_rank)
 
     def direction(self, assay: str, up: bool) -> str:
         """Return what up or down means in an assay, in words that also tell the assay."""

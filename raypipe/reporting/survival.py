@@ -14,6 +14,7 @@ from raypipe.reporting.blocks import (
     Text,
     interval,
     number,
+    own_genes_only,
     p_is,
     p_value,
     plain,
@@ -122,7 +123,9 @@ def curves(source: Source, endpoint: str) -> Blocks:
     caption = f"Of {found['n']:,} patients, {found['events']:,} had an event. "
     if source.anonymous:
         sheet.key(source.key)
-        caption += f"A curve has a point after every {MIN_GROUP} events or more."
+        caption += (
+            f"A curve has a point after every {MIN_GROUP} events or more, and so may be absent."
+        )
     else:
         sheet.heading(0, sheet.bottom + 0.05, "Number at risk")
         for cluster in whole:
@@ -218,7 +221,9 @@ def prognostic_scores(source: Source, endpoint: str) -> Blocks:
     sheet = _forest(best, "Hazard ratio per SD", "q")
     yield Plot(f"prognostic_{endpoint}", f"Scores that predict {endpoint}", caption, sheet)
     sets = source.table("prognostic_enrichment", endpoint=endpoint)
-    sets = sets.sort_values("p_value", kind="stable")
+    sets = own_genes_only(source, sets).sort_values("p_value", kind="stable")
+    if sets.empty:
+        return
     sets = sets.assign(score=sets["score"].map(plain), gene_set=sets["gene_set"].map(plain))
     heads = {"score": "Score", "gene_set": "Gene set", "overlap": "Genes", "expected": "Expected"}
     title, heads = "Gene sets behind the prognostic scores", heads | {"q_value": "q"}

@@ -52,7 +52,7 @@ def test_groups_of_chance_are_headed_by_no_markers(source):
 
 
 def test_a_direction_is_worded_for_its_assay(source):
-    rows = [("methylation", "cg1", "JUN", 9.0), ("expression", "FOS", "", 8.0)]
+    rows = [("methylation", "cg1", "JUN", 9.0), ("mirna", "miR-21", "", -9.0)]
     rows += [("expression", "MYC", "", -7.0), ("mutations", "TP53", "", 20.0)]
     rows = pd.DataFrame(rows, columns=["assay", "feature", "gene", "t"])
     assert answer.named_markers(source, rows, "t") == [

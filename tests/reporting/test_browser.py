@@ -75,6 +75,35 @@ def test_a_figure_is_saved_from_the_page(opened):
     )
 
 
+def test_a_gene_has_its_direction_in_each_subtype_and_assay(opened, result):
+    page, table = opened[0], result.table("differential").query("assay == 'expression'")
+    strength = table["statistic"].abs().groupby(table["gene"]).max()
+    for gene in (strength.idxmax(), strength.idxmin()):
+        page.fill("#look-up input", gene.lower())
+        rows = table[table["gene"] == gene].sort_values("cluster")
+        signs = np.where(rows["effect"] > 0, "higher", "lower")
+        expected = np.where(rows["q_value"] < 0.05, signs, "no difference").tolist()
+        assert page.locator("#found td:nth-child(2)").all_inner_texts() == expected
+        assert page.locator("#found td:nth-child(4)").all_inner_texts() == ["not measured"] * 3
+    page.fill("#look-up input", "TP53")
+    assert "not measured" in page.inner_text("#hits")
+
+
+def test_what_heads_a_subtype_is_found_with_the_same_direction(opened, result):
+    page, leading = opened[0], result.table("headlines").query("source == 'gene_set'")
+    assert len(leading) >= 3
+    for row in leading.groupby("cluster").head(1).itertuples():
+        word = "higher" if row.effect > 0 else "lower"
+        typed = row.name.removeprefix("REACTOME_").replace("_", " ")
+        assert f"{typed}: {word} expression" in page.inner_text(
+            f"#answer tr:nth-child({row.cluster}):has(td)"
+        )
+        page.fill("#look-up input", typed)
+        column = page.locator("#found th").all_inner_texts()
+        column = [head.split()[0] for head in column].index("expression") + 1
+        assert page.inner_text(f"#found tr:nth-child({row.cluster}) td:nth-child({column})") == word
+
+
 def test_a_patients_bars_share_one_scale(opened, result):
     page, sample = opened[0], result.clusters["sample"].iloc[-1]
     page.fill("#look-up input", sample)

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,7 +6,7 @@ import pandas as pd
 from matplotlib.colors import to_hex
 from sklearn.neighbors import NearestNeighbors
 
-from raypipe.reporting import landscape as features
+from raypipe.reporting import alterations, landscape, search
 from raypipe.reporting.source import Source
 
 
@@ -24,7 +25,7 @@ def test_the_heatmap_has_each_factors_correlations_by_assay_and_no_pathway(resul
     ]
     table = pd.DataFrame(rows, columns=["score", "feature", "assay", "rho"])
 
-    (plot,) = features.correlations(with_table(result, score_features=table))
+    (plot,) = landscape.correlations(with_table(result, score_features=table))
 
     images = [axes.images[0].get_array().astype(int) for axes in plot.sheet.axes]
     redness = [np.sign((image[..., 0] - image[..., 2]) // 10).tolist() for image in images]
@@ -34,7 +35,7 @@ def test_the_heatmap_has_each_factors_correlations_by_assay_and_no_pathway(resul
 def test_each_assay_is_mapped_in_the_colours_of_the_joint_subtypes(result):
     source = with_table(result, each_assay=pd.DataFrame({"assay": ["joint"]}))
 
-    (plot,) = features.assay_maps(source)
+    (plot,) = landscape.assay_maps(source)
 
     shared = []
     for axes in plot.sheet.axes:
@@ -44,3 +45,44 @@ def test_each_assay_is_mapped_in_the_colours_of_the_joint_subtypes(result):
         shared.append((tints == tints[nearest]).mean())
     assert len(shared) == len(result.summary["assays"])
     assert max(shared) > 0.8
+
+
+def test_gains_rise_and_losses_fall_at_their_place_in_the_genome(result):
+    windows = pd.MultiIndex.from_product([[1, 2], ["1", "2", "10"], [2.5e6, 7.5e6]])
+    table = windows.to_frame(False, ["cluster", "chromosome", "position"]).assign(assay="cn")
+    table["gained"] = 0.8 * ((table["cluster"] == 1) & (table["chromosome"] == "2"))
+    table["lost"] = 0.5 * ((table["cluster"] == 1) & (table["chromosome"] == "10"))
+
+    (plot,) = alterations.gains_and_losses(with_table(result, copy_number_frequency=table), "cn")
+
+    gains, losses = (area.get_paths()[0].vertices for area in plot.sheet.axes[0].collections[:2])
+    assert set(gains[gains[:, 1] == 0.8, 0]) == {10e6, 15e6, 20e6}
+    assert losses[losses[:, 1] == -0.5, 0].min() == 20e6
+
+
+def test_the_oncoprint_colours_each_cell_by_its_variant_class(result):
+    cells = result.table("oncoprint_cells").assign(variant_class="Missense")
+    cells.loc[cells.index[:2], "variant_class"] = "Nonsense"
+
+    (plot,) = alterations.oncoprint(with_table(result, oncoprint_cells=cells), "mutations")
+
+    pixels = plot.sheet.axes[1].images[0].get_array().reshape(-1, 4)
+    assert sorted(np.unique(pixels, axis=0, return_counts=True)[1])[:2] == [2, len(cells) - 2]
+    assert {"Missense", "Nonsense"} <= {text.get_text() for text in plot.sheet.texts}
+
+
+def test_twenty_thousand_genes_in_four_assays_take_under_three_megabytes(result):
+    genes = [f"GENE{i}" for i in range(20_000)]
+    assays = ["expression", "methylation", "mirna", "mutations"]
+    table = pd.MultiIndex.from_product(
+        [assays, [1, 2, 3], genes], names=["assay", "cluster", "gene"]
+    )
+    table = table.to_frame(False).assign(effect=1.0, statistic=3.0, q_value=0.01)
+    table["feature"] = "ENSG00" + table["gene"]
+    names = pd.DataFrame({"sample": result.clusters["sample"][4:5], "name": "as typed"})
+
+    (box,) = search.look_up(with_table(result, differential=table, sample_names=names))
+
+    assert [len(assay["signs"]) for assay in box.data["genes"]] == [60_000] * 4
+    assert len(json.dumps(box.data, separators=(",", ":"))) < 3e6
+    assert box.data["samples"]["spellings"] == [["as typed"], [4]]

@@ -133,7 +133,7 @@ function lookUp(box) {
     });
     hits.append(...buttons, matching.length > 10 ? `and ${matching.length - 10} more` : "");
     // TP53 may be part of a pathway's name and yet be no gene of this study.
-    const more = data.genes.length ? " If it is a gene, it was not measured." : "";
+    const more = data.genes.length ? " As a gene, it is not measured." : "";
     if (!exact.length && !(matching.length === 1 && matching[0].kind === "sample")) {
       const none = `No ${box.dataset.finds} has ${matching.length ? "exactly this" : "such a"} name.`;
       hits.append(caption(none + more));
