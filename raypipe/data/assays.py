@@ -64,28 +64,6 @@ def gather(
     return pd.Series(features), values
 
 
-@dataclass(frozen=True)
-class Spread:
-    """For each feature, how many samples have a value, and how many differ from the others.
-
-    `varying` counts the samples that are not at the commoner of the feature's two extremes.
-    """
-
-    observed: np.ndarray
-    varying: np.ndarray
-
-
-def measure_spread(values: np.ndarray) -> Spread:
-    """Count the observed and the varying samples of each feature."""
-    low, high = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
-    observed, above, below = np.zeros((3, values.shape[1]), np.int32)
-    for block in row_blocks(values):
-        observed += (block == block).sum(axis=0, dtype=np.int32)
-        above += (block > low).sum(axis=0, dtype=np.int32)
-        below += (block < high).sum(axis=0, dtype=np.int32)
-    return Spread(observed, np.minimum(above, below))
-
-
 def first_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Return for each feature the first one `among` the chosen with the very same values."""
     first = np.arange(values.shape[1])
@@ -211,15 +189,25 @@ def _remove_strays(raw: RawAssay, spec: AssayInput, scale: str, audit: Audit) ->
 
 def _faults(values: np.ndarray, recipe: Recipe) -> dict[str, np.ndarray]:
     """Return the features that are too rare or too constant to inform subtypes, by reason."""
-    spread, n_samples = measure_spread(values), len(values)
+    low, high, n_samples = (
+        np.fmin.reduce(values, axis=0),
+        np.fmax.reduce(values, axis=0),
+        len(values),
+    )
+    observed, above, below = np.zeros((3, values.shape[1]), np.int32)
+    for block in row_blocks(values):
+        observed += (block == block).sum(axis=0, dtype=np.int32)
+        above += (block > low).sum(axis=0, dtype=np.int32)
+        below += (block < high).sum(axis=0, dtype=np.int32)
+    varying = np.minimum(above, below)  # The samples that are not at the commoner extreme
     faults = {
-        "mostly missing": spread.observed < MIN_OBSERVED_SHARE * n_samples,
-        "constant": (spread.varying == 0) & (n_samples > 1),
+        "mostly missing": observed < MIN_OBSERVED_SHARE * n_samples,
+        "constant": (varying == 0) & (n_samples > 1),
     }
     if recipe.scale == "binary":
         least = max(ceil(MIN_MUTATED_SHARE * n_samples), 3 if n_samples >= 30 else 1)
-        return faults | {f"mutated in fewer than {least} samples": spread.varying < least}
-    return faults | {"nearly constant": spread.varying < int(MIN_VARYING_SHARE * n_samples)}
+        return faults | {f"mutated in fewer than {least} samples": varying < least}
+    return faults | {"nearly constant": varying < int(MIN_VARYING_SHARE * n_samples)}
 
 
 def finish_assay(

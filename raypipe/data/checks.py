@@ -185,7 +185,7 @@ def _components(profile: pd.DataFrame) -> pd.DataFrame:
     x = scores.to_numpy()
     x = x - x.mean(axis=0)
     rank = min(max(3, len(x) // 6), 20, min(x.shape) - 1)
-    axes, variances = principal_components(x, rank, exact_up_to=300)
+    axes, variances = principal_components(x, rank)
     return pd.DataFrame(x @ axes / np.sqrt(variances), scores.index).loc[profile.index]
 
 

@@ -233,6 +233,8 @@ class _Ingestion:
             loci=locate(data.features, genes, known) if traits.segmented else None,
             aliases=aliases(typed, names, data.features, genes) if what == "gene" else {},
         )
+        if assay.loci is not None and not assay.loci["arm"].any():
+            audit.note("Assays", note("loci_unknown", assay=name))
         placed = links.placed or traits.binary
         return CheckedAssay(assay, samples.get_indexer(columns.index), links.sex, placed)
 

@@ -68,8 +68,8 @@ _UNRECOGNISED = "Unrecognised"
 _NOT_SOMATIC = ("germline", "wildtype", "loh", "uncalled", "posttranscriptionalmodification")
 _REFUTED = ("invalid", "wildtype", "redacted")
 # MC3 marks every call of an amplified sample as wga, and MuSE grades those that pass in tiers.
-_PASSED = r"(?i)(?:(?:pass(?:ed)?|keep|ok|(?:native_)?wga(?:_mix)?|tier[1-4])[;,|& ]*)+"
-_WHOLE_EXOME = r"(?i)(?:(?:W[EXG]S|(?:whole[\W_]*)?(?:exome|genome))\W*)*|NA"
+_PASSED = r"(pass(ed)?|keep|ok|(native)?wga(mix)?|tier[1-4])*"
+_WHOLE_EXOME = r"(?i)W[EXG]S|exome|genome|^(NA)?$"
 MIN_TYPICAL_BURDEN = 10
 
 
@@ -117,15 +117,15 @@ def read_maf(table: Table, sequenced: Sequence[str] | None, variants: str = "pas
     listed = [name for words in lines if words[0] == "#sequenced_samples" for name in words[1:]]
     if listed := [*(sequenced or ()), *listed]:
         samples = samples.append(_not_among(pd.Index(listed).unique(), samples))
-    panel_of = rows.groupby("sample")["panel"].max()
+    panel_of = rows[rows["panel"] != ""].groupby("sample")["panel"].first()
+    several_panels = rows["panel"].nunique() > 1
 
     # ANNOVAR leaves the effect empty outside exons, and may follow a gene with others.
     effects = rows["effect"].where(rows["effect"] != "", rows["region"])
     rows["gene"] = _by_value(rows["gene"], lambda gene: re.split(r"\s*[;,(]", gene)[0])
     rows["variant_class"] = _by_value(effects, variant_class) if effects.any() else "Other"
     rows = rows[(rows["gene"] != "") | ~rows["entrez"].isin(["", "0"])]
-    failed = ~_by_value(rows["filter"], lambda text: not text or bool(re.fullmatch(_PASSED, text)))
-    failed = failed.astype(bool) & (variants == "passed")
+    failed = ~_by_value(rows["filter"], label_key).str.fullmatch(_PASSED) & (variants == "passed")
     if failed.all() and len(rows):
         raise InputError(
             f"{table.name}: no call passed its FILTER ({listing(rows['filter'].unique(), 3)}). To "
@@ -163,12 +163,13 @@ def read_maf(table: Table, sequenced: Sequence[str] | None, variants: str = "pas
         notes=notes,
         warnings=[warning] if len(unknown) else [],
         variants=_distinct(kept),
-        sample_panels=dict(panel_of) if panel_of.nunique() > 1 else {},
+        sample_panels=dict(panel_of) if several_panels else {},
     )
 
 
-def _by_value(column: pd.Series, function: Callable[[str], object]) -> pd.Series:
-    return column.map({value: function(value) for value in column.unique()})
+def _by_value(column: pd.Series, function: Callable[[str], str]) -> pd.Series:
+    codes, values = pd.factorize(column)
+    return pd.Series(np.array([function(value) for value in values], object)[codes], column.index)
 
 
 def variant_class(effect: str) -> str:
@@ -251,9 +252,9 @@ def mask_panels(
         sample_panels = {**matrix.sample_panels, **sample_panels}
     if not sample_panels:
         return
-    given = pd.Series(sample_panels)
+    given = pd.Series(sample_panels).sort_index()
     at = SampleIndex(pd.Index(parse_barcodes(given.index)["sample"].unique())).locate
-    loosely = given.groupby(at(given.index)).min().reindex(at(matrix.columns)).to_numpy()
+    loosely = given.groupby(at(given.index)).first().reindex(at(matrix.columns)).to_numpy()
     panel_of = np.where(matrix.columns.isin(given.index), given.reindex(matrix.columns), loosely)
     genes, inferred = GeneIndex().resolve(matrix.rows), []
     for panel in sorted(set(given)):
@@ -261,7 +262,7 @@ def mask_panels(
             continue
         if panel in panels:
             covered = GeneIndex().resolve(list(panels[panel]))
-        elif re.fullmatch(_WHOLE_EXOME, panel):
+        elif re.search(_WHOLE_EXOME, panel):
             continue
         else:
             covered = genes[np.nan_to_num(matrix.values[:, samples]).any(axis=1)]

@@ -117,7 +117,8 @@ def read_segments(
 ) -> Matrix:
     """Return the value of the segment that covers the middle of each gene or bin."""
     rows = _intervals(read_columns(table, _COLUMNS, required=list(_COLUMNS)), table.name)
-    rows = rows.assign(value=to_numbers(rows["value"], table.name))
+    header = find_column(table.columns, _COLUMNS["value"])
+    rows = rows.assign(value=to_numbers(rows["value"].rename(header), table.name))
     rows = rows[np.isfinite(rows["value"])]
     if rows.empty:
         raise InputError(f"{table.name}: no segment has a chromosome, a position and a value.")
@@ -194,7 +195,8 @@ def locate(features: pd.Series, genes: GeneIndex, known: pd.DataFrame | None) ->
         known = known.assign(middle=(known["start"] + known["end"]) / 2)
     names = features
     if tables:  # HGNC gives a band, such as 3p21.1, in place of a position.
-        bands = features.map(tables[0].groupby("symbol")["chr"].min()).astype(object)
+        table = tables[0].sort_values("chr").drop_duplicates("symbol")
+        bands = features.map(table.set_index("symbol")["chr"]).astype(object)
         names = bands.where(bands.notna(), features)
     parts = names.str.extract(_BAND).astype(object)
     start, end = parts["start"].astype(float), parts["end"].astype(float)

@@ -64,7 +64,7 @@ def test_rows_without_a_variant_only_say_that_a_sample_was_sequenced(write, inge
 
 
 def test_only_calls_that_passed_count_unless_all_are_asked_for(ingest):
-    filters = ["PASS", ".", "", "wga", "Tier2", "germline;weak_evidence", "oxog;wga", "REJECT"]
+    filters = ["Pass.", ".", "", "wga", "Tier2", "germline;weak_evidence", "oxog;wga", "REJECT"]
     rows = maf(" ".join(f"P{i},TP53,Missense,{text}" for i, text in enumerate(filters)), "Filter")
     rows.loc[9] = "P0", "APC", "Missense", "PASS"
 

@@ -65,12 +65,12 @@ def test_agreement_is_a_standard_score_for_unrelated_assays():
 def test_duplicates_and_outliers_are_named(simulation, ingest):
     rng = np.random.default_rng(0)
     counts = simulation.expression
-    frame = counts.assign(again=rng.poisson(counts["P05"]), junk=rng.permutation(counts["P06"]))
+    frame = counts.assign(P91=rng.poisson(counts["P05"]), P92=rng.permutation(counts["P06"]))
 
     duplicates, outliers = map(str, ingest(frame).audit.warnings)
 
-    assert "duplicates: P05 and again." in duplicates
-    assert "far from all others: junk." in outliers
+    assert "duplicates: P05 and P91." in duplicates
+    assert "far from all others: P92." in outliers
 
 
 def test_an_assay_that_copies_another_is_named(simulation, ingest):
