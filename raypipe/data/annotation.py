@@ -269,7 +269,8 @@ _EDGES = {
 }
 _PROTEINS = {"protein": ("string_protein_id",), "gene": ("preferred_name",)}
 _STRING_HIGH_CONFIDENCE = 700
-_PROBES_ON_27K, _PROBES_ON_450K = 27_578, 485_577
+_PROBES_ON_27K, _PROBES_ON_450K, _PROBES_ON_EPIC = 27_578, 485_577, 866_895
+_DESIGN_SUFFIX = r"_[TB][CO]\d+$"
 
 
 def mirna_keys(names: pd.Series) -> pd.Series:
@@ -285,9 +286,26 @@ def mirna_keys(names: pd.Series) -> pd.Series:
     return keys.where(keys.notna(), text)
 
 
+def probe_keys(names: pd.Series) -> pd.Series:
+    """Return cg00000029 for cg00000029_TC21, as EPIC v2 calls one of that CpG's probes."""
+    return names.str.replace(_DESIGN_SUFFIX, "", regex=True)
+
+
+def _array_of(probes: pd.Series) -> str | None:
+    """Return the array that these CpG probes come from, if their names or their number tell."""
+    if len(probes) > _PROBES_ON_EPIC or probes[:1000].str.contains(_DESIGN_SUFFIX).any():
+        return "epicv2"
+    if len(probes) > _PROBES_ON_450K:
+        return "epic"
+    if len(probes) > 0.7 * _PROBES_ON_450K:
+        return "450k"
+    return "27k" if 0.7 * _PROBES_ON_27K < len(probes) <= _PROBES_ON_27K else None
+
+
 def read_probes(source: Source) -> pd.DataFrame:
     """Return a probe table or CHIP file as ``probe``, ``gene`` and ``chr``, a row per gene."""
     table = _read(source, _PROBES, ["probe", "gene"])
+    table["probe"] = probe_keys(table["probe"])
     table["chr"] = plain_chromosome(table["chr"]) if "chr" in table else ""
     return table
 
@@ -324,14 +342,18 @@ def _read_genes(source: Source) -> pd.DataFrame:
 
 
 class Annotation:
-    """A study's tables. One that the study lacks is downloaded only if it is `needed`."""
+    """A study's tables. One that the study lacks is downloaded only if it is `needed`.
 
-    def __init__(self, given: AnnotationInput, audit: Audit) -> None:
-        self.given, self._audit = given, audit
+    With `go_on`, a published table that cannot be had counts as empty, as in `reference.obtain`.
+    """
+
+    def __init__(self, given: AnnotationInput, audit: Audit, *, go_on: bool = False) -> None:
+        self.given, self._audit, self._go_on = given, audit, go_on
         self.genes = GeneIndex([_read_genes(file) for file in self._files(given.genes)])
 
     def _files(self, sources: Iterable[Source], purpose: str = "") -> list[Source]:
-        return [file for source in sources for file in obtain(source, self._audit, purpose=purpose)]
+        found = (obtain(one, self._audit, purpose=purpose, go_on=self._go_on) for one in sources)
+        return [file for some in found for file in some]
 
     def require_genes(self) -> None:
         """Make sure that there is a gene table."""
@@ -339,26 +361,43 @@ class Annotation:
             found = self._files(["hgnc"], "translate between gene symbols and IDs")
             self.genes = GeneIndex([_read_genes(file) for file in found])
 
-    def published_positions(self, genome: str) -> pd.DataFrame:
-        """Return the published gene table of a genome build."""
-        return _read_genes(self._files([genome], "map copy-number segments to genes")[0])
+    def published_positions(self, genome: str) -> list[pd.DataFrame]:
+        """Return the published gene table of a genome build, if it can be had."""
+        return list(map(_read_genes, self._files([genome], "map copy-number segments to genes")))
+
+    def current_symbols(self) -> GeneIndex:
+        """Return an index that knows retired symbols. It renames no feature of the cohort."""
+        if any("previous" in table for table in self.genes.tables):
+            return self.genes
+        found = self._files(["hgnc"], "find the genes of gene sets under retired symbols")
+        return GeneIndex(list(map(_read_genes, found)))
+
+    def with_retired_symbols(self, sets: pd.DataFrame, measured: pd.Series) -> pd.DataFrame:
+        """Name the genes of published `sets` as the cohort does, where it has a retired symbol."""
+        current = self.current_symbols()
+        own = pd.DataFrame({"own": measured, "symbol": current.resolve(measured).to_numpy()})
+        sets = sets.assign(symbol=current.resolve(sets["gene"]).to_numpy())
+        joined = sets.merge(own, how="left", on="symbol")
+        return joined[["set"]].assign(gene=joined["own"].fillna(joined["gene"]))
 
     @cached_property
     def _given_probes(self) -> list[pd.DataFrame]:
         return [read_probes(file) for file in self._files(self.given.probes)]
 
     def probes(self, names: pd.Series, *, needed: bool) -> pd.DataFrame:
-        """Return what is known of the probes `names`: ``probe``, ``gene`` and ``chr``."""
-        tables = list(self._given_probes)
-        if not tables and needed:
-            arrays = ["450k", "epic", "27k"]
-            if len(names) > _PROBES_ON_450K or 0.7 * _PROBES_ON_27K < len(names) <= _PROBES_ON_27K:
-                arrays.sort(key=("epic" if len(names) > _PROBES_ON_450K else "27k").__ne__)
-            unknown = names
-            for array in arrays:
-                tables.append(read_probes(self._files([array], "map CpG probes to genes")[0]))
-                unknown = unknown[~unknown.isin(tables[-1]["probe"])]
-                if len(unknown) <= 0.02 * len(names):
+        """Return what is known of the probes `names`: ``probe``, ``gene`` and ``chr``.
+
+        A probe is named as `probe_keys` spells it.
+        """
+        tables, typed, names = list(self._given_probes), names, probe_keys(names)
+        if not self.given.probes and needed:
+            arrays, unknown, evident = ["450k", "epic", "27k", "epicv2"], names, _array_of(typed)
+            for array in sorted(arrays, key=lambda array: array != evident):
+                found = list(map(read_probes, self._files([array], "map CpG probes to genes")))
+                for table in found:
+                    unknown = unknown[~unknown.isin(table["probe"])]
+                tables += found
+                if len(unknown) <= 0.02 * len(names) or (array == evident and not found):
                     break
         if not tables:
             return pd.DataFrame(columns=["probe", "gene", "chr"], dtype=object)
@@ -385,7 +424,9 @@ class Annotation:
     def network(self) -> pd.DataFrame:
         """Return each edge of the protein network once, sorted."""
         edges, proteins = [], []
-        for file in self._files(self.given.network or ["string"], "smooth mutations"):
+        if not (sources := self._files(self.given.network or ["string"], "smooth mutations")):
+            return pd.DataFrame(columns=["gene_a", "gene_b"])
+        for file in sources:
             with open_table(file) as table:
                 if find_column(table.columns, _PROTEINS["protein"]):
                     proteins.append(read_columns(table, _PROTEINS, required=list(_PROTEINS)))

@@ -12,6 +12,7 @@ from raypipe.data.annotation import (
     Annotation,
     GeneIndex,
     mirna_keys,
+    probe_keys,
     read_probes,
     spell,
     split_genes,
@@ -167,9 +168,8 @@ def link_genes(features: pd.Series, what: Naming, annotation: Annotation, *, nee
     positions = pd.DataFrame({"feature": np.arange(len(features))})
     sex, placed = pd.Series("", positions.index, object), True
     if what == "probe":
-        keys = features.str.replace(r"_[TB][CO]\d+$", "", regex=True)
-        table = annotation.probes(keys, needed=needed)
-        links = positions.assign(probe=keys).merge(table, on="probe")
+        table = annotation.probes(features, needed=needed)
+        links = positions.assign(probe=probe_keys(features)).merge(table, on="probe")
         placed = links["feature"][links["chr"] != ""].nunique() > len(features) / 2
         on_sex = links[links["chr"].isin(["X", "Y"])]
         sex[on_sex["feature"].to_numpy()] = on_sex["chr"].to_numpy()

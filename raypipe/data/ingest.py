@@ -26,9 +26,9 @@ from raypipe.data.sex import check_sex, exclude_sex_linked
 from raypipe.data.transforms import require_correctable
 from raypipe.data.user_clusters import UserClusters, read_signatures
 from raypipe.errors import InputError
+from raypipe.io import reference
 from raypipe.io.audit import Audit, InputFile
 from raypipe.io.matrix import Matrix
-from raypipe.io.reference import Unavailable
 from raypipe.notes import note
 
 DEFAULT_GENE_SETS = "pid"
@@ -63,17 +63,27 @@ def read_study(
     """Read, match, transform and audit a study's input, or raise `InputError`.
 
     The cohort does not depend on the order of rows, columns or assays, nor on the clinical table
-    beyond `batch` and `samples`. With `may_lack`, a cohort that maps to too few pathways comes
-    back with none, and a warning. Files that are `hashed` already are not hashed again.
+    beyond `batch` and `samples`. Files that are `hashed` already are not hashed again.
+
+    With `may_lack`, the analysis has other methods than those that need pathways. It then goes on,
+    with a warning, without a published table that the study does not name and that cannot be had,
+    and without pathways if the default gene sets cover too little.
     """
     audit = Audit(inputs=list(hashed))
     try:
         return _Ingestion(study, needs_pathways, needs_network, audit).run(may_lack)
+    except InputError:
+        reference.require(audit, _named_tables(study))  # Their absence may be the cause.
+        raise
     except MemoryError:
         raise InputError(
             "The cohort does not fit in memory. List fewer `features` of the widest assay, or use "
             "a larger machine."
         ) from None
+
+
+def _named_tables(study: Inputs) -> list[object]:
+    return [source for _, sources in study.annotation for source in sources]
 
 
 class _Ingestion:
@@ -84,10 +94,12 @@ class _Ingestion:
     ) -> None:
         self.study, self.needs_pathways, self.needs_network = study, needs_pathways, needs_network
         self.audit = audit
-        self.annotation = Annotation(study.annotation, self.audit)
+        self.annotation = Annotation(study.annotation, self.audit, go_on=True)
         self.clinical = Clinical(study.clinical, self.audit)
         self.matrices: dict[str, Matrix] = {}
-        self.unavailable: dict[str, Unavailable] = {}
+        self.gene_sets = study.gene_sets
+        if self.gene_sets is None and needs_pathways:
+            self.gene_sets = DEFAULT_GENE_SETS
         self.clusters: UserClusters | None = None
 
     def run(self, may_lack: bool) -> Ingested:
@@ -115,14 +127,21 @@ class _Ingestion:
             checked = exclude_sex_linked(checked, audit)
         assays = {name: item.assay for name, item in checked.items()}
         self._require_discovery(assays)
+        network = self.annotation.network() if self.needs_network else None
+        lacking = reference.missing(audit)
+        if sets is not None:
+            sets = self._in_the_cohorts_names(sets, assays)
+        elif reference.is_published(self.gene_sets):  # It will be wanted with the gene sets.
+            self.annotation.current_symbols()
+        self._require_references(lacking, may_lack)
         try:
-            members, gene_sets = self._map_pathways(assays, sets, samples)
+            members, gene_sets = self._map_pathways(assays, sets, samples, what)
         except pathways.LowCoverage as error:
-            if not may_lack:
+            # Whoever names gene sets wants their scores, and should hear at once that none map.
+            if not may_lack or (study.gene_sets is not None and not lacking):
                 raise
             members, gene_sets = {}, {}
             audit.warnings.append(note("no_pathway_scores", cause=str(error)))
-        network = self.annotation.network() if self.needs_network else None
         check_samples(checked, samples, audit)
         check_sex(checked, recorded_sex(table), audit)
         cohort = Cohort(samples.tolist(), assays, members, gene_sets, network)
@@ -140,14 +159,13 @@ class _Ingestion:
         study, audit = self.study, self.audit
         self.matrices = read_assays(study, self.annotation, audit, needs_genes=self.needs_pathways)
         sets = None
-        if study.gene_sets is not None or self.needs_pathways:
-            try:
-                source = DEFAULT_GENE_SETS if study.gene_sets is None else study.gene_sets
-                sets = read_gene_sets(source, audit)
-            except Unavailable as error:
-                if self.needs_pathways:
-                    raise Unavailable(f"{error} `method: pca` needs no gene sets.") from None
-                audit.warnings.append(note("gene_sets_left_out", cause=str(error)))
+        if reference.is_published(self.gene_sets):
+            for file in reference.obtain(
+                self.gene_sets, audit, purpose="score pathways", go_on=True
+            ):
+                sets = read_gene_sets(file, Audit())
+        elif self.gene_sets is not None:
+            sets = read_gene_sets(self.gene_sets, audit)
         known = self.annotation.genes.names
         if sets is not None:
             known = known.append(pd.Index(spell(sets["gene"].unique())))
@@ -216,14 +234,7 @@ class _Ingestion:
         del matrix  # The raw values may take as much memory as all the rest.
         data = transform_assay(raw, study, batches, audit)
         del raw, values
-        try:
-            links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
-        except Unavailable as error:
-            if not self.needs_pathways:
-                raise
-            # Low coverage elsewhere would make the download pointless, so it is reported first.
-            self.unavailable[name] = error
-            links = link_genes(data.features, "region", self.annotation, needed=False)
+        links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
         if study.sex_chromosomes == "exclude" and what == "gene" and not genes.tables:
             audit.note("Checks", note("no_gene_table", assay=name))
         assay = replace(
@@ -247,17 +258,35 @@ class _Ingestion:
             )
         self.audit.warnings += [note("assay_uninformative", assay=name, term=why) for name in idle]
 
+    def _in_the_cohorts_names(self, sets: pd.DataFrame, assays: dict[str, Assay]) -> pd.DataFrame:
+        sets = sets.assign(gene=self.annotation.genes.resolve(sets["gene"]).to_numpy())
+        if reference.is_published(self.gene_sets):
+            measured = pd.concat(assay.genes["gene"] for assay in assays.values()).drop_duplicates()
+            sets = self.annotation.with_retired_symbols(sets, measured)
+        return sets[sets["gene"] != ""].drop_duplicates().sort_values(["set", "gene"])
+
+    def _require_references(self, lacking: list[str], may_lack: bool) -> None:
+        """Refuse to go on without a table that the study names, or that its settings call for."""
+        essential = _named_tables(self.study)
+        if self.needs_network or (self.needs_pathways and not may_lack):
+            essential += lacking
+        reference.require(self.audit, essential + [self.study.gene_sets] * self.needs_pathways)
+        if absent := reference.missing(self.audit):
+            self.audit.warnings.insert(0, note("references_incomplete", terms=absent))
+
     def _map_pathways(
-        self, assays: dict[str, Assay], sets: pd.DataFrame | None, samples: pd.Index
+        self,
+        assays: dict[str, Assay],
+        sets: pd.DataFrame | None,
+        samples: pd.Index,
+        what: dict[str, Naming],
     ) -> tuple[pathways.Pathways, dict[str, list[str]]]:
         if sets is None:
             return {}, {}
-        sets = sets.assign(gene=self.annotation.genes.resolve(sets["gene"]).to_numpy())
-        sets = sets[sets["gene"] != ""].drop_duplicates().sort_values(["set", "gene"])
         if self.needs_pathways:
-            pathways.require_named(assays, sets, self.unavailable)
-        for error in self.unavailable.values():
-            raise error
+            by_table = [name for name in assays if what[name] in ("probe", "mirna")]
+            undecided = [name for name in by_table if assays[name].genes.empty]
+            pathways.require_named(assays, sets, undecided if reference.missing(self.audit) else [])
         members = pathways.map_pathways(assays, sets, self.annotation.genes.names, self.audit)
         if self.needs_pathways:
             pathways.require_coverage(assays, members, sets, samples, self.audit)

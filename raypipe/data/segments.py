@@ -177,7 +177,7 @@ def _gene_loci(annotation: Annotation, builds: list[str], *, download: bool) -> 
     """Return the middle of each gene, from a table on one of the `builds`."""
     placed = [t for t in annotation.genes.tables if {"chr", "start", "end"} <= set(t.columns)]
     if not placed and download and builds in (["hg19"], ["hg38"]):
-        placed = [annotation.published_positions(builds[0])]
+        placed = annotation.published_positions(builds[0])
     for table in placed:
         genes = _intervals(table, "annotation.genes")
         own = possible_genomes(genes)
