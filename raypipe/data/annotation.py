@@ -365,8 +365,9 @@ class Annotation:
         """Return the published gene table of a genome build, if it can be had."""
         return list(map(_read_genes, self._files([genome], "map copy-number segments to genes")))
 
+    @cached_property
     def current_symbols(self) -> GeneIndex:
-        """Return an index that knows retired symbols. It renames no feature of the cohort."""
+        """An index that knows retired symbols. It renames no feature of the cohort."""
         if any("previous" in table for table in self.genes.tables):
             return self.genes
         found = self._files(["hgnc"], "find the genes of gene sets under retired symbols")
@@ -374,7 +375,7 @@ class Annotation:
 
     def with_retired_symbols(self, sets: pd.DataFrame, measured: pd.Series) -> pd.DataFrame:
         """Name the genes of published `sets` as the cohort does, where it has a retired symbol."""
-        current = self.current_symbols()
+        current = self.current_symbols
         own = pd.DataFrame({"own": measured, "symbol": current.resolve(measured).to_numpy()})
         sets = sets.assign(symbol=current.resolve(sets["gene"]).to_numpy())
         joined = sets.merge(own, how="left", on="symbol")

@@ -9,7 +9,7 @@ import pandas as pd
 from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import Inputs
 from raypipe.data import pathways, selection
-from raypipe.data.annotation import Annotation, namespace, spell
+from raypipe.data.annotation import Annotation, GeneIndex, namespace, spell
 from raypipe.data.assays import RawAssay, finish_assay, gather, transform_assay
 from raypipe.data.checks import CheckedAssay, check_samples
 from raypipe.data.clinical import Clinical
@@ -29,7 +29,7 @@ from raypipe.errors import InputError
 from raypipe.io import reference
 from raypipe.io.audit import Audit, InputFile
 from raypipe.io.matrix import Matrix
-from raypipe.notes import note
+from raypipe.notes import listing, note
 
 DEFAULT_GENE_SETS = "pid"
 
@@ -123,16 +123,20 @@ class _Ingestion:
         checked = {
             name: self._build(name, what[name], columns[name], samples, batches) for name in columns
         }
+        network = self.annotation.network() if self.needs_network else None
+        lacking = reference.missing(audit)
+        # Published gene sets bring HGNC's table with them.
+        published = reference.is_published(self.gene_sets)
+        genes = self.annotation.current_symbols if published else self.annotation.genes
+        for name in checked if not self.annotation.genes.tables else ():
+            if what[name] == "gene":
+                checked[name] = self._placed(name, checked[name], genes)
         if study.sex_chromosomes == "exclude":
             checked = exclude_sex_linked(checked, audit)
         assays = {name: item.assay for name, item in checked.items()}
         self._require_discovery(assays)
-        network = self.annotation.network() if self.needs_network else None
-        lacking = reference.missing(audit)
         if sets is not None:
             sets = self._in_the_cohorts_names(sets, assays)
-        elif reference.is_published(self.gene_sets):  # It will be wanted with the gene sets.
-            self.annotation.current_symbols()
         self._require_references(lacking, may_lack)
         try:
             members, gene_sets = self._map_pathways(assays, sets, samples, what)
@@ -235,8 +239,6 @@ class _Ingestion:
         data = transform_assay(raw, study, batches, audit)
         del raw, values
         links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
-        if study.sex_chromosomes == "exclude" and what == "gene" and not genes.tables:
-            audit.note("Checks", note("no_gene_table", assay=name))
         assay = replace(
             finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit),
             variants=variants,
@@ -244,10 +246,29 @@ class _Ingestion:
             loci=locate(data.features, genes, known) if traits.segmented else None,
             aliases=aliases(typed, names, data.features, genes) if what == "gene" else {},
         )
-        if assay.loci is not None and not assay.loci["arm"].any():
-            audit.note("Assays", note("loci_unknown", assay=name))
         placed = links.placed or traits.binary
         return CheckedAssay(assay, samples.get_indexer(columns.index), links.sex, placed)
+
+    def _placed(self, name: str, item: CheckedAssay, genes: GeneIndex) -> CheckedAssay:
+        """Give genes their chromosomes from a table that came too late to rename them."""
+        assay, exclude = item.assay, self.study.sex_chromosomes == "exclude"
+        if not genes.tables:
+            self.audit.note("Checks", note("no_gene_table", assay=name))
+            return item
+        symbols = genes.resolve(assay.features)
+        sex = np.where(item.sex == "", genes.sex_chromosome(symbols).to_numpy(str), item.sex)
+        if (new := assay.discovery & (sex != "") & exclude).any():
+            found = {
+                "n": new.sum(),
+                "term": "on a sex chromosome",
+                "genes": listing(symbols[new], 4),
+            }
+            self.audit.note("Dropped", note("features_left_out", assay=name, **found))
+        unplaced = assay.loci is not None and not assay.loci["arm"].any()
+        loci = locate(symbols, genes, None) if unplaced else assay.loci
+        assay = replace(assay, discovery=assay.discovery & ~new, loci=loci)
+        placed = item.placed or genes.placed(symbols).mean() > 0.5
+        return replace(item, assay=assay, sex=sex, placed=placed)
 
     def _require_discovery(self, assays: dict[str, Assay]) -> None:
         idle = [name for name, assay in assays.items() if not assay.discovery.any()]

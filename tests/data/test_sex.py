@@ -2,6 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.data.annotation import Annotation, GeneIndex
+
 MALE = np.arange(80) % 5 < 2
 PROBES = [f"cg{i:08}" for i in range(3_000)]
 
@@ -73,3 +75,13 @@ def test_a_probe_table_is_believed(m_values, ingest):
     assert not left_out(
         ingest({"methylation": m_values}, annotation={"probes": probes}), "methylation"
     )
+
+
+def test_the_table_that_comes_with_published_gene_sets_places_genes(matrix, ingest, monkeypatch):
+    hgnc = pd.DataFrame({"symbol": ["BAP1", "MAGEA4"], "chr": ["3p21.1", "Xq28"]})
+    monkeypatch.setattr(Annotation, "current_symbols", GeneIndex([hgnc]))
+
+    read = ingest({"copy_number": matrix(["BAP1", "MAGEA4"]) - 8}, gene_sets="pid")
+
+    assert left_out(read, "copy_number") == {"MAGEA4"}
+    assert read.cohort.assays["copy_number"].loci["arm"].tolist() == ["3p", "Xq"]
