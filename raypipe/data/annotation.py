@@ -201,7 +201,7 @@ class GeneIndex:
     def _with_bars(self, typed: pd.Series) -> pd.Series:
         """Rewrite every way of joining a symbol to an ID as ``TP53|7157``."""
         text = pa.array(typed, pa.string())
-        for pattern in _PAIRS:
+        for pattern in _PAIRS if _fit(text, r"[(\[]|\.\.|ENSG").any() else ():
             text = pc.replace_substring_regex(text, pattern, r"\1|\2")
         typed = pd.Series(text.to_numpy(zero_copy_only=False), dtype=object)
         # TP53_7157 looks like probe_12, so it is a pair only where a table says that both agree.
