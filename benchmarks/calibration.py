@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from raypipe.clustering.search import Space, best_view
 
 from benchmarks.common import arguments, discover, engine, show
-from raypipe.clustering.search import Space, best_view
 from raypipe.execution.work import Result, Work
 from tests.support import simulations
 

@@ -1,4 +1,7 @@
-"""The clusterers: each turns profiles into one partition for each k."""
+"""The clusterers: each turns the directions of points into one partition for each k.
+
+Only workers need torch, so the kernels are imported where they are used.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,15 +10,24 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
-from raypipe.clustering.consensus import consensus, cosine_silhouettes, scaled_beta, split_signs
-from raypipe.clustering.partition import directions
+from raypipe.clustering.consensus import (
+    Consensus,
+    consensus,
+    cosine_silhouettes,
+    scaled_beta,
+    split_signs,
+)
 from raypipe.config import ClusterSettings
-from raypipe.execution.work import Result, Work
+from raypipe.execution.work import Work
+from raypipe.notes import Note, note
+from raypipe.stats.matching import best_matches, overlaps
+from raypipe.stats.scaling import directions
 from raypipe.stats.seeds import derive_seed, generator
 
-_RESAMPLE_STARTS = 8
+_BYTES_PER_DISTANCE, _MIXTURES_PER_TASK = 32, 50
+_MAX_STACK, _BYTES_PER_FACTOR_ENTRY = 250, 48
+RESAMPLE_STARTS, _RESAMPLE_STEPS = 4, 50
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class Partition:
     labels
         From 0, shape ``(n_samples,)``.
     statistics
-        One row of the table of candidates.
+        The clusterer's own columns in the table of candidates.
     basis
         If the clusterer weighs the features: a column per cluster, as `top_features` takes it.
     preferred
@@ -38,7 +50,18 @@ class Partition:
     statistics: dict[str, float] = field(default_factory=dict)
     basis: np.ndarray | None = None
     preferred: bool = False
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Note] = field(default_factory=list)
+
+
+class Resampling(NamedTuple):
+    """The patients of each resample, ``(n_resamples, n_drawn)``, and a seed for the starts."""
+
+    subsets: np.ndarray
+    seed: int
+
+    def draws(self, k: int) -> np.ndarray:
+        """Return the numbers that pick each subset's starting centres."""
+        return generator(self.seed, k).random((len(self.subsets), RESAMPLE_STARTS, k))
 
 
 class Clusterer(NamedTuple):
@@ -47,129 +70,101 @@ class Clusterer(NamedTuple):
     Attributes
     ----------
     partition
-        Clusters the rows of the profiles for each k. A k that they cannot support is left out.
+        Clusters the points for each k. A k that they cannot support is left out.
     resample
-        Clusters each of some subsets, ``(n_resamples, n_drawn)``, and labels every sample by it.
+        Clusters each subset of them, and labels every point by it.
     """
 
     partition: Callable[[np.ndarray, Sequence[int], ClusterSettings, Work], dict[int, Partition]]
-    resample: Callable[[np.ndarray, int, np.ndarray, int, str], np.ndarray]
+    resample: Callable[[np.ndarray, int, Resampling, str], np.ndarray]
 
 
-def resample_draws(subsets: np.ndarray, k: int, seed: int) -> np.ndarray:
-    """Return the numbers that pick each subset's starting centres, whatever stack it is in."""
-    return np.array([generator(seed, s.tobytes()).random((_RESAMPLE_STARTS, k)) for s in subsets])
+class _Best(NamedTuple):
+    """The best of a stack of starts, and the loss of each start that was kept."""
 
-
-_BYTES_PER_DISTANCE = 32
-
-
-class _Starts(NamedTuple):
     k: int
-    draws: np.ndarray
+    labels: np.ndarray
+    losses: np.ndarray
+
+
+def _best_by_k(results: list[_Best]) -> dict[int, _Best]:
+    """Join the stacks of each k, and leave out a k whose best start lost a cluster."""
+    found = {}
+    for k in sorted({result.k for result in results}):
+        stacks = [result for result in results if result.k == k]
+        labels = min(stacks, key=lambda stack: stack.losses.min()).labels
+        if len(np.unique(labels)) == k:
+            found[k] = _Best(k, labels, np.concatenate([stack.losses for stack in stacks]))
+    return found
 
 
 def kmeans_partition(
     profiles: np.ndarray, ks: Sequence[int], settings: ClusterSettings, work: Work
 ) -> dict[int, Partition]:
-    """Cluster the rows of `profiles`, scaled to unit length, for each k that they support."""
-    points = directions(profiles)
-    distinct = len(np.unique(points.round(5), axis=0))
-    stacks = [
-        stack for k in ks if k <= distinct for stack in _kmeans_stacks(k, points.shape, settings)
-    ]
-    by_k: dict[int, list[Result]] = {}
-    for stack, result in zip(stacks, work.map("k-means", _run_kmeans, points, stacks), strict=True):
-        by_k.setdefault(stack.k, []).append(result)
-    found = {k: _best(points, results) for k, results in by_k.items()}
-    return {k: best for k, best in found.items() if len(np.unique(best.labels)) == k}
+    """Keep the best of many starts of k-means."""
+    points, stacks = directions(profiles), []
+    starts, distinct = (
+        settings.runs or settings.preset.kmeans_starts,
+        np.unique(points.round(5), axis=0),
+    )
+    for k in (k for k in ks if k <= len(distinct)):
+        size = (settings.stack_memory_mb << 20) // (_BYTES_PER_DISTANCE * k * sum(points.shape))
+        draws = generator(settings.seed, "k-means", k).random((starts, k))
+        stacks += np.split(draws, range(0, starts, max(size, 1))[1:])
+    return {
+        k: Partition(
+            labels,
+            {
+                "inertia": float(inertia.min()),
+                "starts_at_best": float(np.isclose(inertia, inertia.min(), atol=1e-6).mean()),
+            },
+        )
+        for k, labels, inertia in _best_by_k(work.map("k-means", _kmeans, points, stacks)).values()
+    }
 
 
-def kmeans_resample(
-    profiles: np.ndarray, k: int, subsets: np.ndarray, seed: int, device: str
-) -> np.ndarray:
-    """Keep the best of a few starts on each subset, and give every sample its nearest centre."""
+def _kmeans(points: np.ndarray, draws: np.ndarray, device: str) -> _Best:
     from raypipe.clustering.kmeans import kmeans, nearest
 
-    points = directions(profiles).astype(np.float32)
-    draws = resample_draws(subsets, k, seed)
-    return nearest(points, kmeans(points[subsets], draws, device=device).best)
+    starts = kmeans(points, draws, device=device)
+    return _Best(draws.shape[1], nearest(points, starts.best), starts.inertia)
 
 
-def _kmeans_stacks(k: int, shape: tuple[int, ...], settings: ClusterSettings) -> list[_Starts]:
-    starts = settings.runs or settings.preset.kmeans_starts
-    draws = generator(settings.seed, "k-means", k).random((starts, k))
-    size = max(1, (settings.stack_memory_mb << 20) // (_BYTES_PER_DISTANCE * k * sum(shape)))
-    return [_Starts(k, draws[start : start + size]) for start in range(0, starts, size)]
+def _kmeans_resample(profiles: np.ndarray, k: int, plan: Resampling, device: str) -> np.ndarray:
+    from raypipe.clustering.kmeans import kmeans, nearest
 
-
-def _run_kmeans(points: np.ndarray, stack: _Starts, device: str) -> Result:
-    from raypipe.clustering.kmeans import kmeans
-
-    starts = kmeans(points, stack.draws, device=device)
-    return {"centres": starts.best, "inertia": starts.inertia}
-
-
-def _best(points: np.ndarray, results: list[Result]) -> Partition:
-    from raypipe.clustering.kmeans import nearest
-
-    best = min(results, key=lambda result: result["inertia"].min())
-    inertia = np.concatenate([result["inertia"] for result in results])
-    return Partition(
-        labels=nearest(points, best["centres"]),
-        statistics={
-            "inertia": float(inertia.min()),
-            "starts_at_best": float(np.isclose(inertia, inertia.min(), atol=1e-6).mean()),
-        },
-    )
-
-
-_STARTS_PER_TASK = 50
+    points, steps = directions(profiles).astype(np.float32), _RESAMPLE_STEPS
+    starts = kmeans(points[plan.subsets], plan.draws(k), max_iterations=steps, device=device)
+    return nearest(points, starts.best)
 
 
 def mixture_partition(
     profiles: np.ndarray, ks: Sequence[int], settings: ClusterSettings, work: Work
 ) -> dict[int, Partition]:
-    """Cluster the rows of `profiles`, scaled to unit length, for each k that they support."""
+    """Keep the likeliest of many starts of a mixture of round Gaussians."""
     starts = settings.runs or settings.preset.mixture_starts
     draws = [generator(settings.seed, "mixture", k).random((starts, k)) for k in reversed(ks)]
-    cuts = range(_STARTS_PER_TASK, starts, _STARTS_PER_TASK)
-    items = [part for whole in draws for part in np.split(whole, cuts)]
-    results = work.map("mixtures", best_of, profiles, items)
-    # Of the fits for one k, the most likely comes last and stays.
-    best = {fit["k"]: fit for fit in sorted(results, key=lambda fit: fit["log_likelihood"])}
+    cuts = range(_MIXTURES_PER_TASK, starts, _MIXTURES_PER_TASK)
+    stacks = [stack for whole in draws for stack in np.split(whole, cuts)]
+    best = _best_by_k(work.map("mixtures", _mixture, directions(profiles), stacks))
     return {
-        k: Partition(best[k]["labels"], {"log_likelihood": best[k]["log_likelihood"]})
-        for k in ks
-        if len(np.unique(best[k]["labels"])) == k
+        k: Partition(labels, {"log_likelihood": -float(losses.min())})
+        for k, labels, losses in best.values()
     }
 
 
-def best_of(profiles: np.ndarray, draws: np.ndarray, device: str) -> Result:
-    """Return the most likely fit from the starts in `draws`, ``(n_starts, k)``."""
-    from raypipe.clustering.kmeans import (
-        classify,
-        mixture,  # Only workers need torch.
-    )
+def _mixture(points: np.ndarray, draws: np.ndarray, device: str) -> _Best:
+    from raypipe.clustering.kmeans import classify, mixture
 
-    points = directions(profiles)
     rules, likelihood = mixture(points[None], draws[None], device=device)
-    labels = classify(points, rules)[0]
-    return {"k": draws.shape[1], "labels": labels, "log_likelihood": float(likelihood[0])}
+    return _Best(draws.shape[1], classify(points, rules)[0], -likelihood)
 
 
-def mixture_resample(
-    profiles: np.ndarray, k: int, subsets: np.ndarray, seed: int, device: str
-) -> np.ndarray:
-    """Keep the best of a few starts on each subset, and classify every sample by it."""
+def _mixture_resample(profiles: np.ndarray, k: int, plan: Resampling, device: str) -> np.ndarray:
     from raypipe.clustering.kmeans import classify, mixture
 
     points = directions(profiles).astype(np.float32)
-    rules, _ = mixture(points[subsets], resample_draws(subsets, k, seed), device=device)
-    return classify(points, rules)
-
-
-_MAX_STACK, _BYTES_PER_FACTOR_ENTRY = 250, 48
+    return classify(points, mixture(points[plan.subsets], plan.draws(k), device=device)[0])
 
 
 class _Factorisation(NamedTuple):
@@ -189,6 +184,17 @@ class _Stack(NamedTuple):
     runs: range
 
 
+class _Runs(NamedTuple):
+    """Each run's labels and state, and the objective, labels and basis of the best."""
+
+    labels: np.ndarray
+    converged: np.ndarray
+    complete: np.ndarray
+    objective: float
+    best_labels: np.ndarray
+    best_basis: np.ndarray
+
+
 def effort(settings: ClusterSettings) -> tuple[int, int]:
     """Return the number of runs per consensus, and of permutations."""
     usual = settings.preset.nmf_permutations
@@ -206,7 +212,7 @@ def given_betas(settings: ClusterSettings) -> Sequence[float]:
 def snmf_partition(
     profiles: np.ndarray, ks: Sequence[int], settings: ClusterSettings, work: Work
 ) -> dict[int, Partition]:
-    """Cluster the rows of `profiles` for each k, at the β of highest cophenetic correlation."""
+    """Cut the consensus of many sparse NMFs, at the β of highest cophenetic correlation."""
     split = not settings.preset.published_clustering or bool((profiles < 0).any())
     problem = _Factorisation(split_signs(profiles) if split else profiles.T, split, settings)
     betas = given_betas(settings) or [scaled_beta(problem.matrix)]
@@ -215,34 +221,37 @@ def snmf_partition(
 
     stacks = [stack for k, beta in grid for stack in _stacks(problem, k, beta, 0)]
     by_setting = defaultdict(list)
-    for stack, result in zip(stacks, work.map("sparse NMF", _run, problem, stacks), strict=True):
-        by_setting[stack.k, stack.beta].append(result)
-    items = [(k, np.concatenate([r["labels"] for r in by_setting[k, b]])) for k, b in grid]
+    for stack, runs in zip(stacks, work.map("sparse NMF", _run, problem, stacks), strict=True):
+        by_setting[stack.k, stack.beta].append(runs)
+    items = [(k, np.concatenate([runs.labels for runs in by_setting[k, b]])) for k, b in grid]
     cuts = dict(zip(grid, work.map("consensus", _cut, None, items, stacked=False), strict=True))
     nulls = _nulls(problem, grid, work)
 
     found = {}
     for k in sorted(ks):
-        whole = [key for key in grid if key[0] == k and cuts[key]["labels"].max() == k - 1]
-        if whole:
-            key = max(whole, key=lambda key: cuts[key]["cophenetic"])
-            statistics = {"beta": key[1], **_against_null(cuts[key]["cophenetic"], nulls.get(key))}
+        if whole := [key for key in grid if key[0] == k and cuts[key].labels.max() == k - 1]:
+            key = max(whole, key=lambda key: cuts[key].cophenetic)
+            statistics = {"beta": key[1], **_against_null(cuts[key].cophenetic, nulls.get(key))}
             found[k] = _describe(problem, by_setting[key], cuts[key], statistics)
     return found
 
 
-def snmf_resample(
-    profiles: np.ndarray, k: int, subsets: np.ndarray, seed: int, device: str
-) -> np.ndarray:
-    """Factorise each subset once, and give every sample its largest component."""
+def _snmf_resample(profiles: np.ndarray, k: int, plan: Resampling, device: str) -> np.ndarray:
+    """Factorise each subset once, for as many steps as k-means would get."""
     from raypipe.clustering.snmf import factorise
 
-    matrix, included = split_signs(profiles), np.zeros((len(subsets), len(profiles)), bool)
-    np.put_along_axis(included, subsets, True, axis=1)
-    seeds = [derive_seed(seed, subset.tobytes()) for subset in subsets]
-    beta = scaled_beta(matrix)
-    fits = factorise(matrix, k, beta, seeds, included=included, tolerance=1e-3, device=device)
-    return fits.labels(unit_basis=True)
+    matrix, included = split_signs(profiles), np.zeros((len(plan.subsets), len(profiles)), bool)
+    np.put_along_axis(included, plan.subsets, True, axis=1)
+    return factorise(
+        matrix,
+        k,
+        scaled_beta(matrix),
+        [derive_seed(plan.seed, k, run) for run in range(len(included))],
+        included=included,
+        tolerance=1e-3,
+        max_iterations=_RESAMPLE_STEPS,
+        device=device,
+    ).labels(unit_basis=True)
 
 
 def _stacks(problem: _Factorisation, k: int, beta: float, permutation: int) -> list[_Stack]:
@@ -252,8 +261,8 @@ def _stacks(problem: _Factorisation, k: int, beta: float, permutation: int) -> l
     return [_Stack(k, beta, permutation, runs[start : start + size]) for start in runs[::size]]
 
 
-def _run(problem: _Factorisation, stack: _Stack, device: str) -> Result:
-    from raypipe.clustering.snmf import factorise  # Only workers need torch.
+def _run(problem: _Factorisation, stack: _Stack, device: str) -> _Runs:
+    from raypipe.clustering.snmf import factorise
 
     matrix, seed = problem.matrix, problem.settings.seed
     if stack.permutation:
@@ -263,25 +272,18 @@ def _run(problem: _Factorisation, stack: _Stack, device: str) -> Result:
         matrix = np.take_along_axis(parts, order[None], axis=2).reshape(matrix.shape)
     seeds = [derive_seed(seed, "snmf", stack.k, stack.permutation, run) for run in stack.runs]
     fits = factorise(matrix, stack.k, stack.beta, seeds, device=device)
-    labels = fits.labels(unit_basis=problem.split).astype(np.int16)
-    best = int(fits.objective.argmin())
-    return {
-        "labels": labels,
-        "converged": fits.converged,
-        "complete": fits.complete,
-        "objective": float(fits.objective[best]),
-        "best_labels": labels[best],
-        "best_basis": fits.basis[best].copy(),
-    }
+    labels, best = fits.labels(unit_basis=problem.split).astype(np.int16), fits.objective.argmin()
+    objective, basis = float(fits.objective[best]), fits.basis[best].copy()
+    return _Runs(labels, fits.converged, fits.complete, objective, labels[best], basis)
 
 
-def _cut(_: None, item: tuple[int, np.ndarray], device: str) -> Result:
-    return consensus(item[1], item[0])._asdict()
+def _cut(_: None, item: tuple[int, np.ndarray], device: str) -> Consensus:
+    return consensus(item[1], item[0])
 
 
-def _null(problem: _Factorisation, stacks: list[_Stack], device: str) -> Result:
-    labels = np.concatenate([_run(problem, stack, device)["labels"] for stack in stacks])
-    return {"cophenetic": consensus(labels, stacks[0].k).cophenetic}
+def _null(problem: _Factorisation, stacks: list[_Stack], device: str) -> Consensus:
+    labels = np.concatenate([_run(problem, stack, device).labels for stack in stacks])
+    return consensus(labels, stacks[0].k)
 
 
 def _nulls(
@@ -291,7 +293,7 @@ def _nulls(
     if (n := effort(problem.settings)[1]) == 0:
         return {}
     items = [_stacks(problem, k, beta, i) for k, beta in grid for i in range(1, n + 1)]
-    found = [result["cophenetic"] for result in work.map("permutations", _null, problem, items)]
+    found = [cut.cophenetic for cut in work.map("permutations", _null, problem, items)]
     return dict(zip(grid, np.reshape(found, (-1, n)), strict=True))
 
 
@@ -308,53 +310,36 @@ def _against_null(cophenetic: float, null: np.ndarray | None) -> dict[str, float
 
 
 def _describe(
-    problem: _Factorisation,
-    results: list[Result],
-    cut: Result,
-    statistics: dict[str, float],
+    problem: _Factorisation, stacks: list[_Runs], cut: Consensus, statistics: dict[str, float]
 ) -> Partition:
-    best = min(results, key=lambda result: result["objective"])
-    shares = {
-        name: float(np.concatenate([result[name] for result in results]).mean())
-        for name in ("converged", "complete")
-    }
-    faults = {
-        "converged": "did not converge",
-        "complete": "lost a component, a sign that k or beta is too large",
-    }
-    best_run = np.unique(best["best_labels"], return_inverse=True)[1]
-    beats_null = cut["cophenetic"] > statistics.get("null_bound", np.inf)
+    best = min(stacks, key=lambda runs: runs.objective)
+    converged = float(np.concatenate([runs.converged for runs in stacks]).mean())
+    complete = float(np.concatenate([runs.complete for runs in stacks]).mean())
+    faults = {"nmf_not_converged": 1 - converged, "nmf_lost_component": 1 - complete}
+    best_run = np.unique(best.best_labels, return_inverse=True)[1]
+    # Each cluster gets the component of the best run that shares most samples with it.
+    basis = directions(best.best_basis.T).T if problem.split else best.best_basis
+    order = best_matches(overlaps(cut.labels, best.best_labels, basis.shape[1]))
+    beats_null = cut.cophenetic > statistics.get("null_bound", np.inf)
     return Partition(
-        labels=cut["labels"],
+        labels=cut.labels,
         statistics={
             **statistics,
-            "objective": best["objective"],
-            "cophenetic": cut["cophenetic"],
-            "consensus_silhouette": cut["silhouette"],
+            "objective": best.objective,
+            "cophenetic": cut.cophenetic,
+            "consensus_silhouette": cut.silhouette,
             "best_run_silhouette": float(cosine_silhouettes(problem.matrix.T, best_run).mean()),
-            **{f"runs_{name}": share for name, share in shares.items()},
+            "runs_converged": converged,
+            "runs_complete": complete,
         },
-        basis=_basis(problem, best, cut["labels"]),
+        basis=basis[:, order],
         preferred=problem.settings.preset.published_clustering and beats_null,
-        warnings=[
-            f"{1 - shares[name]:.0%} of the sparse NMF runs {fault}."
-            for name, fault in faults.items()
-            if shares[name] < 0.9
-        ],
+        warnings=[note(code, share=share) for code, share in faults.items() if share > 0.1],
     )
 
 
-def _basis(problem: _Factorisation, best: Result, labels: np.ndarray) -> np.ndarray:
-    """Give each cluster the component of the best run that shares most samples with it."""
-    basis, k = best["best_basis"], labels.max() + 1
-    if problem.split:
-        basis = basis / np.linalg.norm(basis, axis=0).clip(min=1e-12)
-    overlap = np.bincount(labels * k + best["best_labels"], minlength=k * k).reshape(k, k)
-    return basis[:, linear_sum_assignment(overlap, maximize=True)[1]]
-
-
 CLUSTERERS = {
-    "kmeans": Clusterer(kmeans_partition, kmeans_resample),
-    "mixture": Clusterer(mixture_partition, mixture_resample),
-    "snmf": Clusterer(snmf_partition, snmf_resample),
+    "kmeans": Clusterer(kmeans_partition, _kmeans_resample),
+    "mixture": Clusterer(mixture_partition, _mixture_resample),
+    "snmf": Clusterer(snmf_partition, _snmf_resample),
 }

@@ -1,14 +1,93 @@
-"""Consensus of many partitions (Monti et al. 2003), and what PathME measures on it."""
+"""Consensus of many partitions: of one k, as PathME takes it, and over members and every k."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
+from scipy.spatial.distance import pdist, squareform
 
-from raypipe.clustering.partition import directions
+from raypipe.stats.matching import best_matches, equal_rows, jaccard, overlaps
+from raypipe.stats.pca import principal_components
+from raypipe.stats.scaling import directions
 
 MOST_PAIRED = 2000
+DRAWN_SHARE = 0.8
+_DIFFUSION_AXES, _MOST_MOVES = 16, 10
+
+
+def indicators(labels: np.ndarray, k: int) -> np.ndarray:
+    """Turn labels, ``(..., n)``, into 1 for each member of each cluster, ``(..., k, n)``."""
+    return (labels[..., None, :] == np.arange(k)[:, None]).astype(np.float32)
+
+
+def draw_subsets(rng: np.random.Generator, n_resamples: int, n_samples: int) -> np.ndarray:
+    """Return the patients of each resample, drawn without replacement."""
+    everyone = np.tile(np.arange(n_samples, dtype=np.int32), (n_resamples, 1))
+    return rng.permuted(everyone, axis=1)[:, : min(round(DRAWN_SHARE * n_samples), MOST_PAIRED)]
+
+
+class Stability(NamedTuple):
+    """Each cluster's mean Jaccard index with its match, and how often each patient stays in it."""
+
+    jaccard: np.ndarray
+    confidence: np.ndarray
+
+
+def stability(labels: np.ndarray, resampled: np.ndarray) -> Stability:
+    """Match the clusters of each resample, a row of `resampled`, one to one (Hennig 2007)."""
+    indices = jaccard(overlaps(labels, resampled, int(max(labels.max(), resampled.max())) + 1))
+    matches = best_matches(indices)
+    return Stability(
+        np.take_along_axis(indices, matches[:, :, None], axis=2).mean(axis=(0, 2))[
+            : labels.max() + 1
+        ],
+        (matches[:, labels] == resampled).mean(axis=0),
+    )
+
+
+def agreement(labels: np.ndarray, others: np.ndarray) -> float:
+    """Return the mean adjusted Rand index of `labels` with a stack of `others`, or row by row."""
+    counts = overlaps(labels, np.atleast_2d(others)).astype(float)
+    both, first, second, everyone = (
+        (sums * (sums - 1)).sum(axis=(1, 2))
+        for sums in (counts.sum(axis, keepdims=True) for axis in ((), 2, 1, (1, 2)))
+    )
+    chance = first * second / everyone
+    return float(np.mean((both - chance) / ((first + second) / 2 - chance).clip(1e-12)))
+
+
+def accumulate(
+    runs: Iterable[tuple[float, np.ndarray]], ks: Sequence[int], linked: np.ndarray
+) -> np.ndarray:
+    """Return one partition for each of `ks` from weighted stacks of partitions of any k.
+
+    Two patients' affinity is the weighted count of the clusters that hold both, each over its size
+    (evidence accumulation, Fred and Jain 2005). Two steps of diffusion on that graph give each
+    patient a direction. Average linkage cuts the `linked` patients, and k-means settles everyone.
+    """
+    rows = []
+    for weight, labels in runs:
+        members = indicators(labels, labels.max() + 1).reshape(-1, labels.shape[-1])
+        rows.append(members * np.sqrt(float(weight) / members.sum(axis=1, keepdims=True).clip(1)))
+    axes, variances = principal_components(np.vstack(rows), max(_DIFFUSION_AXES, *ks))
+    points = directions(axes * np.square(variances / variances[0]))
+    tree = hierarchy.linkage(pdist(points[linked], "sqeuclidean").round(10), method="average")
+    return np.array([_settled(points, linked, _cut(tree, k)) for k in ks])
+
+
+def _settled(points: np.ndarray, linked: np.ndarray, cut: np.ndarray) -> np.ndarray:
+    """Run k-means from the `cut` of some points, for as long as no cluster is lost."""
+    k, labels = cut.max() + 1, np.full(len(points), -1)
+    labels[linked] = cut
+    for _ in range(_MOST_MOVES):
+        members = indicators(labels, k)
+        centres = members @ points / members.sum(axis=1, keepdims=True)
+        moved = (points @ centres.T - np.square(centres).sum(axis=1) / 2).argmax(axis=1)
+        if np.array_equal(moved, labels) or not np.bincount(moved, minlength=k).all():
+            return np.where(labels < 0, moved, labels)
+        labels = moved
+    return labels
 
 
 class Consensus(NamedTuple):
@@ -35,12 +114,10 @@ def consensus_matrix(labels: np.ndarray) -> np.ndarray:
     labels
         Cluster of every sample in every run, shape ``(n_runs, n_samples)``.
     """
-    members = (labels[:, None] == np.arange(labels.max() + 1)[:, None]).reshape(-1, labels.shape[1])
+    members = indicators(labels, labels.max() + 1).reshape(-1, labels.shape[1])
     # Runs keep finding the same clusters. The counts are whole numbers, so float32 is exact.
-    _, first, repeats = np.unique(
-        np.packbits(members, axis=1), axis=0, return_index=True, return_counts=True
-    )
-    distinct = members[first].astype(np.float32)
+    first, _, repeats = equal_rows(members > 0)
+    distinct = members[first]
     shared = (distinct.T * repeats.astype(np.float32)) @ distinct
     shared /= len(labels)
     return shared

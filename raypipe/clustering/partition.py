@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import linear_sum_assignment
 
+from raypipe.clustering.gaps import Groups
+from raypipe.stats.matching import best_matches, overlaps
+from raypipe.stats.pca import principal_components
+from raypipe.stats.ranks import leading as leading
+from raypipe.stats.scaling import directions as directions
 from raypipe.storage.records import Findings, Record, Stored, nest
 
-
-def directions(profiles: np.ndarray) -> np.ndarray:
-    """Return the rows scaled to length 1. A row of zeros stays as it is."""
-    lengths = np.linalg.norm(profiles, axis=1, keepdims=True)
-    return profiles / np.where(lengths > 0, lengths, 1)
+_DIMENSIONS, _FAR_AWAY = 30, 3
 
 
 def fit_centroids(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:
@@ -65,6 +65,29 @@ class Assigner(NamedTuple):
         return directions(self.coordinates(profiles)) @ self.centroids.T
 
 
+def fit_assigner(profiles: np.ndarray, weights: np.ndarray, clusters: np.ndarray) -> Assigner:
+    """Return the rule that comes closest to `clusters`, however they were found.
+
+    Its space is the leading components of the weighted profiles, in a metric halfway to that of
+    linear discriminant analysis. It judges by angle, or from afar if that misplaces fewer patients.
+    """
+    centre, (numbers, labels) = profiles.mean(axis=0), np.unique(clusters, return_inverse=True)
+    weighted = (profiles - centre) * weights
+    axes, variances = principal_components(
+        weighted, min(_DIMENSIONS, max(len(numbers), len(labels) // 4))
+    )
+    axes = axes / (variances * variances[0]) ** 0.25
+    precision = Groups.fit((weighted @ axes)[None], labels[None], len(numbers)).precision[0]
+    axes = np.pad(weights[:, None] * axes @ np.linalg.cholesky(precision), ((0, 0), (0, 1)))
+    points, rules = (profiles - centre) @ axes, []
+    for height in (0, _FAR_AWAY * np.sqrt(points.var(axis=0).sum())):
+        offset = height * np.eye(axes.shape[1])[-1]
+        rules.append(
+            Assigner(centre, axes, fit_centroids(points + offset, clusters), numbers, offset)
+        )
+    return max(rules, key=lambda rule: (rule.similarities(profiles).argmax(axis=1) == labels).sum())
+
+
 class Margins(NamedTuple):
     """Why each sample is in its cluster and not in the nearest other, its rival.
 
@@ -94,14 +117,6 @@ def split_margins(assigner: Assigner, profiles: np.ndarray, clusters: np.ndarray
     return Margins(assigner.numbers[rivals], weights, weights * (profiles - assigner.centre), base)
 
 
-def leading(values: np.ndarray, count: int) -> np.ndarray:
-    """Return the columns of each row's `count` largest values, the largest first."""
-    count = min(count, values.shape[1])
-    columns = np.sort(np.argpartition(-values, count - 1, axis=1)[:, :count], axis=1)
-    order = np.argsort(-np.take_along_axis(values, columns, axis=1), axis=1, kind="stable")
-    return np.take_along_axis(columns, order, axis=1)
-
-
 @dataclass(frozen=True)
 class Clustering(Record):
     """The artifact of the cluster stage.
@@ -109,11 +124,13 @@ class Clustering(Record):
     Attributes
     ----------
     clusters
-        The table of that name: ``sample``, ``cluster`` from 1, and ``confidence``.
+        The table of that name: ``sample``, ``cluster`` from 1, and ``confidence``; since
+        format 3 also ``subgroup`` and ``reason``.
     ks, partitions
         The numbers of clusters that were tried, and a row of labels for each.
     resampled
-        Each sample's label in each resample of the patients. Format 1 has none.
+        Each sample's label in each resample of the patients, or −1 for one who was only placed.
+        Format 1 has none.
     last_number
         The highest number that an earlier version gave out.
     """
@@ -149,6 +166,14 @@ class Clustering(Record):
         return super().from_parts(parts)
 
 
+def by_size(labels: np.ndarray) -> np.ndarray:
+    """Number the clusters from 1, by falling size, then by their first sample."""
+    _, first, codes, sizes = np.unique(
+        labels, return_index=True, return_inverse=True, return_counts=True
+    )
+    return (np.lexsort((first, -sizes)).argsort() + 1)[codes]
+
+
 def carry_numbers(
     samples: Sequence[str], labels: np.ndarray, before: pd.Series, last_number: int = 0
 ) -> np.ndarray:
@@ -164,19 +189,17 @@ def carry_numbers(
     last_number
         The highest number ever given out, if that is not in `before`.
     """
-    _, first, codes, sizes = np.unique(
-        labels, return_index=True, return_inverse=True, return_counts=True
-    )
-    old, numbers = pd.factorize(before.reindex(list(samples)), sort=True)
-    shared = np.zeros((len(sizes), len(numbers)), int)
-    np.add.at(shared, (codes[old >= 0], old[old >= 0]), 1)
-    shared *= 2 * shared >= np.minimum(sizes[:, None], shared.sum(axis=0))
-
     # In this order, ties do not depend on how the clusterer happened to label its clusters.
-    order = np.lexsort((first, -sizes))
-    rows, columns = linear_sum_assignment(shared[order], maximize=True)
-    carried = np.zeros(len(sizes), int)
-    carried[order[rows]] = np.where(shared[order[rows], columns] > 0, numbers[columns], 0)
-    fresh = order[carried[order] == 0]
-    carried[fresh] = max(last_number, before.max()) + 1 + np.arange(len(fresh))
+    codes = by_size(labels) - 1
+    old, numbers = pd.factorize(before.reindex(list(samples)), sort=True)
+    shared = overlaps(codes, old)
+    shared *= 2 * shared >= np.minimum(np.bincount(codes)[:, None], shared.sum(axis=0))
+    carried = np.array(
+        [
+            numbers[match] if match >= 0 and counts[match] else 0
+            for counts, match in zip(shared, best_matches(shared), strict=True)
+        ]
+    )
+    fresh = carried == 0
+    carried[fresh] = max(last_number, before.max()) + 1 + np.arange(fresh.sum())
     return carried[codes]

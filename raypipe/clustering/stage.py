@@ -1,207 +1,59 @@
-"""The cluster stage: partition the samples for each k, weigh the evidence and choose."""
+"""The cluster stage: partition the samples for each k, weigh the evidence, choose, and divide."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from raypipe.clustering import partition as continuity
-from raypipe.clustering.consensus import cosine_silhouettes, descriptive_features, split_signs
-from raypipe.clustering.partition import Clustering
-from raypipe.clustering.search import Search, search
-from raypipe.clustering.verdict import Candidate, min_group, stability
+from raypipe.clustering import findings, subgroups
+from raypipe.clustering.consensus import agreement, stability
+from raypipe.clustering.gaps import MOST_GROUPS
+from raypipe.clustering.members import (
+    Member,
+    Runs,
+    clusterer_name,
+    clusterer_of,
+    consensus_of,
+    damped,
+    graph_member,
+    resample,
+    softened,
+)
+from raypipe.clustering.partition import Clustering, by_size, carry_numbers, fit_assigner
+from raypipe.clustering.space import Block, Source, Space, leading_scores, linear_pathways
+from raypipe.clustering.verdict import Scope, Search, Technical, min_group
 from raypipe.config import ClusterSettings, Settings
 from raypipe.data.cohort import Cohort, GivenClusters
 from raypipe.embedding import stage as embed
 from raypipe.embedding.interface import Embedding
-from raypipe.embedding.stage import embedding
+from raypipe.embedding.pca import default_limits
 from raypipe.errors import FitError, InputError
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
+from raypipe.notes import as_json, note
 from raypipe.stats.seeds import derive_seed
 from raypipe.storage.records import Findings
 
+MIN_SAMPLES = 6
+SETTINGS = {"k", "k_max", "beta", "runs", "permutations", "clusterer", "consensus"}
 _SAME, _MORE_STABLE = 0.9, 0.05
-SETTINGS = {"k", "k_max", "beta", "runs", "permutations", "clusterer"}
 
 
 class Inputs(NamedTuple):
-    """The `cohort` gives the PCA baseline. An earlier clustering's k and numbers are kept."""
+    """Without a `cohort`, the scores stand for the measurements.
+
+    An `earlier_clustering` passes on its k, if that is still supported, and its numbers.
+    `numbered_as` passes on its numbers alone.
+    """
 
     embedding: Embedding
     cohort: Cohort | None = None
     partition: GivenClusters | None = None
     earlier_clustering: Clustering | None = None
-
-
-def summary_of(
-    found: Search,
-    k: int,
-    rule: str,
-    table: pd.DataFrame,
-    clusters: np.ndarray,
-    settings: ClusterSettings,
-) -> dict[str, Any]:
-    """Return the verdict on `k`, which `rule` chose, with its row of the candidates' `table`."""
-    chosen, choice = found.candidates[k], found.choice
-    row = table[table["k"] == k].drop(columns=["k", "chosen", "supported"]).dropna(axis=1)
-    figures = row.to_dict("records")[0]
-    evidence = {name: figures.get(name) for name in (*chosen.gaps._fields, "gap_needed")}
-    summary = {
-        "k": k,
-        "verdict": found.verdict,
-        "exploratory": not chosen.parted,
-        "verdict_text": verdict_text(found.verdict, chosen, choice.supported),
-        "k_rule": rule,
-        "runner_up": next((other for other in choice.ranking if other != k), None),
-        "supported_k": choice.supported,
-        "evidence": {
-            **evidence,
-            "stability": chosen.stability,
-            "p_value": found.p_value,
-            "view": found.space.view,
-            "n_set_apart": int(found.space.apart.sum()),
-        },
-        "cluster_sizes": np.unique(clusters, return_counts=True)[1].tolist(),
-        "clustering": figures,
-    }
-    if settings.preset.published_clustering and settings.k == "auto" and "null_bound" in table:
-        theirs, ours = found.paper_k, choice.ranking[0]
-        summary |= {"paper_k": theirs, "recommended_k": ours}
-        summary["verdict_text"] += f" The paper's rule chooses {theirs or 'no k'}, and ours {ours}."
-    return summary
-
-
-def warnings_of(found: Search, k: int, settings: ClusterSettings) -> list[str]:
-    """Return what limits the partition for `k`."""
-    warnings, least = list(found.partitions[k].warnings), min_group(len(found.among))
-    if settings.k == "auto" and not found.candidates[k].large:
-        warnings.append(f"A cluster has fewer than {least} samples.")
-    if count := int((~found.among).sum()):
-        warnings.append(
-            f"{count} sample(s) lie far from the rest and had no say in the clusters. Each is "
-            "given the nearest, with a confidence of 0; set_apart.tsv lists them."
-        )
-    return warnings
-
-
-def verdict_text(verdict: str | None, chosen: Candidate, supported: list[int]) -> str:
-    """Say what the verdict means for the reported partition."""
-    k = chosen.k
-    regions = "regions" if chosen.stable else "regions, not all of them stable,"
-    if verdict == "distinct" and chosen.parted:
-        text = (
-            f"The cohort holds {k} distinct subtypes: few patients lie between them, and they come "
-            "back when patients are resampled."
-        )
-    elif verdict == "distinct":
-        text = f"The cohort holds distinct subtypes, but these {k} groups are not they."
-    elif verdict == "continuum":
-        text = (
-            f"The cohort is a continuum. Its {k} groups are useful {regions} without gaps between "
-            "them, and are exploratory."
-        )
-    elif verdict == "none":
-        text = (
-            "There is no sign of subtypes: one Gaussian cloud would divide as well. "
-            f"The {k} groups are only the best cut, and are exploratory."
-        )
-    else:
-        text = f"No gaps part the {k} groups, so they are exploratory. The null was skipped."
-    if others := [str(other) for other in supported if other != k]:
-        quality = "Gaps also support" if verdict == "distinct" else "Also stable:"
-        text += f" {quality} k = {', '.join(others)}."
-    return text
-
-
-def against_baseline(
-    labels: np.ndarray,
-    resampled: np.ndarray,
-    baseline: np.ndarray,
-    baseline_resampled: np.ndarray,
-    verdict: str | None,
-) -> Mapping[str, Any]:
-    """Set a partition beside the PCA baseline's, on the same resamples of patients."""
-    from sklearn.metrics import adjusted_rand_score
-
-    ari = float(adjusted_rand_score(labels, baseline))
-    own = float(stability(labels, resampled).jaccard.mean())
-    theirs = float(stability(baseline, baseline_resampled).jaccard.mean())
-    adds = verdict != "none" and ari < _SAME and own > theirs + _MORE_STABLE
-    figures = f"ARI {ari:.2f}; mean stability {own:.2f} against {theirs:.2f}"
-    if adds:
-        text = f"The networks give more stable clusters than PCA alone ({figures})."
-    elif verdict == "none":
-        text = f"With no sign of subtypes, neither the networks nor PCA do better ({figures})."
-    else:
-        how = "the same groups" if ari >= _SAME else "groups that are about as stable or more"
-        text = f"The networks add nothing to the clusters: PCA alone finds {how} ({figures})."
-    return {
-        "ari": ari,
-        "stability": own,
-        "baseline_stability": theirs,
-        "networks_add": adds,
-        "text": text,
-    }
-
-
-def cluster_markers(found: Search, k: int, names: pd.Index, clusters: np.ndarray) -> pd.DataFrame:
-    """Return the `top_features` of the partition for `k`, under the numbers in `clusters`."""
-    labels, basis = found.partitions[k].labels, found.partitions[k].basis
-    members = labels[:, None] == np.arange(k)
-    if basis is None:
-        basis = split_signs(found.space.profiles[found.among]) @ (members / members.sum(axis=0))
-    markers = top_features(basis, list(names))
-    markers["cluster"] = clusters[found.among][members.argmax(axis=0)][markers["cluster"]]
-    return markers.sort_values("cluster", kind="stable", ignore_index=True)
-
-
-def top_features(basis: np.ndarray, names: Sequence[str]) -> pd.DataFrame:
-    """Rank the rows of `basis`, which has a column per cluster, from 0.
-
-    It has a row for each of `names`, or their positive parts and then their negative.
-    """
-    ranked = descriptive_features(basis)
-    rows, lengths = np.concatenate(ranked), list(map(len, ranked))
-    clusters = np.repeat(np.arange(len(ranked)), lengths)
-    return pd.DataFrame(
-        {
-            "cluster": clusters,
-            "rank": np.concatenate([np.arange(1, length + 1) for length in lengths]),
-            "feature": np.asarray(names, object)[rows % len(names)],
-            "side": np.where(rows < len(names), "high", "low"),
-            "weight": basis[rows, clusters].astype(float),
-        }
-    )
-
-
-def rerun_agreement(
-    earlier: embed.Inputs,
-    baseline: np.ndarray,
-    labels: np.ndarray,
-    view: str,
-    settings: Settings,
-    work: Work,
-) -> list[float]:
-    """Return the ARI of `labels` with each rerun, which keeps k, the view and searched settings."""
-    from sklearn.metrics import adjusted_rand_score
-
-    found, k = [], int(labels.max() + 1)
-    for i in range(1, settings.preset.reruns + 1):
-        seed, place = derive_seed(settings.seed, "rerun", i), work.under(f"rerun {i}")
-        own = settings.model_copy(update={"seed": seed, "k": k, "permutations": 0})
-        again = embed.run(earlier, own, place)
-        brief = own.model_copy(update={"protocol": "quick", "runs": own.runs or 200})
-        with suppress(FitError):  # A rerun that finds fewer clusters has nothing to compare.
-            theirs = search(again, baseline, [k], brief, place, view=view).partitions[k].labels
-            found.append(float(adjusted_rand_score(labels, theirs)))
-    return found
-
-
-MIN_SAMPLES = 6
+    numbered_as: Clustering | None = None
+    technical: Technical | None = None
 
 
 def candidate_ks(n_samples: int, settings: ClusterSettings, *, source: str = "") -> list[int]:
@@ -210,68 +62,277 @@ def candidate_ks(n_samples: int, settings: ClusterSettings, *, source: str = "")
         raise InputError(
             f"{source} has {n_samples} sample(s), and clustering needs at least {MIN_SAMPLES}."
         )
-    most = n_samples // 2
-    if settings.k == "auto":
-        return list(range(2, min(settings.k_max, most) + 1))
-    if settings.k > most:
+    most, given = n_samples // 2, 0 if settings.k == "auto" else settings.k
+    if given > most:
         raise InputError(
             f"k = {settings.k} is too large for the {n_samples} samples of {source}: clusters "
             f"would average under two samples. Set k to {most} or less, or to auto."
         )
-    return [settings.k]
+    if given and settings.preset.published_clustering:
+        return [given]  # The paper's permutations make every further k costly.
+    return list(range(2, min(max(settings.k_max, given), most) + 1))
+
+
+class _Discovery(NamedTuple):
+    """A search of the whole cohort.
+
+    Attributes
+    ----------
+    sources, weights
+        Those in which gaps were sought, and the factor on each of the embedding's profiles.
+    rescaled
+        Whether the members damped their leading axes.
+    """
+
+    found: Search
+    members: list[Member]
+    runs: Runs
+    sources: list[Source]
+    weights: np.ndarray
+    rescaled: bool = False
+
+
+def _columns(embedding: Embedding, settings: Settings) -> dict[str, np.ndarray]:
+    """Return the positions of each method's scores."""
+    widths = embedding.widths or {settings.methods[0]: embedding.profiles.shape[1]}
+    parts = np.split(np.arange(sum(widths.values())), np.cumsum(list(widths.values()))[:-1])
+    return dict(zip(widths, parts, strict=True))
+
+
+def _measure(inputs: Inputs, settings: Settings) -> tuple[list[Source], Space, np.ndarray]:
+    """Reduce the assays and the pathways, and weigh each pathway by its reliability.
+
+    PathME alone is judged by its pathways alone.
+    """
+    embedding, cohort = inputs.embedding, inputs.cohort
+    everyone, weights = np.arange(len(embedding.profiles)), np.ones(embedding.profiles.shape[1])
+    sources = [Source("scores", embedding.profiles)]
+    if cohort:
+        limits, assays = default_limits(cohort), cohort.assays.items()
+        sources = [Source(name, a.values, a.discovery, limits[name]) for name, a in assays]
+    if not (blocks := [block for source in sources if (block := Block.fit(source, everyone))]):
+        raise FitError("All samples have the same values, so there is nothing to cluster.")
+    for method, columns in _columns(embedding, settings).items():
+        if cohort and embed.METHODS[method].NEEDS_PATHWAYS:
+            names = list(embedding.scores.columns[1:][columns])
+            linear, reliability = linear_pathways(cohort, names, embedding.profiles[:, columns])
+            weights[columns] = np.sqrt(reliability)
+            linear[~Space(blocks, blocks, everyone < 0).informed] = np.nan
+            if block := Block.fit(
+                source := Source("pathways", linear * weights[columns]), everyone
+            ):
+                if settings.methods == [method] and not settings.in_consensus:
+                    return [source], Space.of([block], blocks), weights
+                return [*sources, source], Space.of([*blocks, block], blocks), weights
+    return sources, Space.of(blocks), weights
+
+
+def _pca_member(cohort: Cohort, rows: np.ndarray, k_max: int, settings: Settings) -> Member:
+    pca = embed.METHODS["pca"]
+    profiles = pca.transform(pca.fit(cohort, settings, Work()).model, cohort.values).profiles
+    return Member("pca", softened(profiles[rows], k_max), settings.clusterer or "kmeans")
+
+
+def _discover(inputs: Inputs, settings: Settings, work: Work, table: bool) -> _Discovery:
+    """Return the levels of the members' consensus, of one member, or of the user's clusters."""
+    profiles, published = inputs.embedding.profiles, settings.preset.published_clustering
+    n, strata = len(profiles), dict(inputs.technical.strata if inputs.technical else {})
+    strata.pop(settings.supervise or "", None)
+    sources, space, weights = _measure(inputs, settings)
+    # Outcomes or a protein network tell an embedding what the measurements alone would not.
+    as_given = bool(table or published or settings.supervise or settings.needs_network)
+    most = MOST_GROUPS if settings.k_max == ClusterSettings().k_max else settings.k_max
+    most = 0 if as_given or inputs.partition or clusterer_name(settings) == "snmf" else most
+    points = leading_scores(profiles * weights)
+    found = Search.start(space, points, Scope(min_group(n), strata), most, settings, work)
+    if inputs.partition:
+        found = found.with_given(np.unique(inputs.partition.clusters, return_inverse=True)[1])
+        return _Discovery(found, [], Runs(np.arange(n), {}), sources, weights)
+
+    rows, members = np.arange(n) if published else found.space.clustered, []
+    ks, groups = candidate_ks(n, settings), found.test.groups
+    ks += range(ks[-1] + 1, groups.labels.max() + 2 if groups else 0)
+    ks = [k for k in ks if k <= max(2, len(rows) - 1)] or [2]
+    for method, columns in _columns(inputs.embedding, settings).items():
+        own, clusterer = profiles[np.ix_(rows, columns)], clusterer_of(method, settings)
+        if not as_given:
+            own = own * weights[columns]
+            own = damped(own) if clusterer == "snmf" else softened(own, ks[-1])
+        members.append(Member(method, own, clusterer))
+    if settings.in_consensus and inputs.cohort and not as_given:
+        members += (
+            []
+            if "pca" in settings.methods
+            else [_pca_member(inputs.cohort, rows, ks[-1], settings)]
+        )
+        members.append(graph_member(found.space, settings.clusterer or "kmeans"))
+
+    runs = resample(members, rows, ks, settings.preset.resamples, settings.seed, work)
+    if members[1:]:
+        found = found.with_partitions(rows, *consensus_of(runs, ks, work))
+    else:
+        partitions = members[0].partition(ks, settings, work)
+        found = found.with_partitions(rows, partitions, runs.labels[members[0].name])
+    if not found.levels or settings.k not in ("auto", *found.levels):
+        raise FitError(
+            f"The data do not hold {2 if settings.k == 'auto' else settings.k} clusters: every fit "
+            "ended with fewer. Try a smaller k or beta."
+        )
+    return _Discovery(found, members, runs, sources, weights, not as_given)
+
+
+def _choose(found: Search, inputs: Inputs, settings: Settings) -> tuple[int, str]:
+    """Return k and the rule that chose it."""
+    best = found.ranking[0]
+    if inputs.partition:
+        return best, "your own clusters"
+    if settings.k != "auto":
+        return settings.k, "given"
+    if found.paper_k is not None:
+        return found.paper_k, "smallest k above the permutation bound"
+    before = inputs.earlier_clustering.by_sample.nunique() if inputs.earlier_clustering else 0
+    if before != best and before in (found.supported or found.levels):
+        return before, "as before the refresh"
+    return best, "clearest gaps" if found.levels[best].firm else "highest silhouette"
+
+
+def _flat(discovery: _Discovery, inputs: Inputs, k: int) -> Clustering:
+    """Return the level `k` under its numbers, with the rule that assigns a sample to it."""
+    found, embedding = discovery.found, inputs.embedding
+    level, samples = found.levels[k], embedding.scores[["sample"]]
+    clusters, before = by_size(level.labels), inputs.earlier_clustering or inputs.numbered_as
+    if inputs.partition:
+        clusters = inputs.partition.clusters
+    elif before:
+        clusters = carry_numbers(samples["sample"], clusters, before.by_sample, before.last_number)
+    resampled = np.full((len(level.resampled), len(clusters)), -1, np.int16)
+    resampled[:, level.rows] = level.resampled
+    reasons = findings.reasons(found, k).array
+    return Clustering(
+        samples.assign(cluster=clusters, confidence=level.confidence, reason=reasons),
+        fit_assigner(embedding.profiles[level.rows], discovery.weights, clusters[level.rows]),
+        list(found.levels),
+        np.array([clusters if j == k else by_size(one.labels) for j, one in found.levels.items()]),
+        resampled,
+        before.highest_number if before else 0,
+    )
+
+
+def run_flat(inputs: Inputs, settings: Settings, work: Work, *, table: bool = False) -> Clustering:
+    """Return the clusters and their assigner alone, for analyses that repeat the clustering."""
+    discovery = _discover(inputs, settings, work, table)
+    return _flat(discovery, inputs, _choose(discovery.found, inputs, settings)[0])
+
+
+def run(inputs: Inputs, settings: Settings, work: Work, *, table: bool = False) -> Clustering:
+    """Return the clusters, numbered by size, with their subgroups and the evidence on every k."""
+    discovery = _discover(inputs, settings, work, table)
+    found = discovery.found.with_gaussian_null(settings, work)
+    discovery, (k, rule) = discovery._replace(found=found), _choose(found, inputs, settings)
+    flat, verdict = _flat(discovery, inputs, k), found.verdict(k)
+    whole = subgroups.Whole(discovery.sources, found.scope, settings)
+    stable, distinct = found.levels[k].stability_of(flat.labels), verdict == "distinct"
+    paths, tree = subgroups.grow(whole, flat.labels, stable, distinct, work)
+    flat.clusters.insert(3, "subgroup", paths)
+
+    notes, tables = list(findings.verdict_notes(found, k)), {"subgroups": tree}
+    confounders = found.confounders(k) if verdict == "confounded" else []
+    if confounders and (adjusted := subgroups.without(whole, confounders[0], work)).max() > 1:
+        tables["adjusted_clusters"] = flat.clusters[["sample"]].assign(cluster=adjusted)
+        notes.append(note("verdict_adjusted", k=adjusted.max()))
+    notes += findings.split_notes(tree)
+    summary = {"k_rule": rule, "k_given": settings.k != "auto", "confounded_by": confounders}
+    permuted = "null_bound" in found.levels[k].partition.statistics
+    if settings.preset.published_clustering and settings.k == "auto" and permuted:
+        theirs, ours = found.paper_k, found.ranking[0]
+        summary |= {"paper_k": theirs, "recommended_k": ours}
+        notes.append(note("papers_k" if theirs else "papers_no_k", theirs=theirs, ours=ours))
+    summary |= {"verdict_text": " ".join(map(str, notes)), "verdict_notes": as_json(notes)}
+
+    parts = [
+        Findings(tables, summary),
+        findings.evidence(found, discovery.runs, k, flat, inputs.embedding),
+    ]
+    if discovery.members:
+        further = [partial(_members, discovery, flat, settings, work)]
+        # Networks that have seen an outcome are stable for that reason, and cannot be refitted.
+        if inputs.cohort and settings.methods != ["pca"] and not settings.reads_outcomes:
+            further.append(partial(_baseline, discovery, flat, inputs.cohort, settings, work))
+            if inputs.embedding.model and not inputs.earlier_clustering:
+                further.append(
+                    partial(_reruns, flat, inputs.embedding, inputs.cohort, settings, work)
+                )
+        parts += work.together(further)
+    return replace(flat, findings=Findings.merge(parts))
 
 
 def run_on_table(inputs: Inputs, settings: Settings, work: Work) -> Clustering:
     """Cluster a table of any values by sparse NMF, as they are."""
-    return run(inputs, settings.model_copy(update={"clusterer": "snmf"}), work, as_given=True)
+    embedding = replace(inputs.embedding, widths={"scores": inputs.embedding.profiles.shape[1]})
+    by_nmf = settings.model_copy(update={"clusterer": "snmf", "consensus": False})
+    return run(inputs._replace(embedding=embedding), by_nmf, work, table=True)
 
 
-def run(inputs: Inputs, settings: Settings, work: Work, *, as_given: bool = False) -> Clustering:
-    """Return the clusters, numbered by size, with the verdict and the evidence on every k."""
-    scores = inputs.embedding.scores
-    samples, earlier = scores[["sample"]], inputs.earlier_clustering
-    own = inputs.partition.clusters if inputs.partition else None
-    ks = candidate_ks(len(scores), settings) if own is None else [len(np.unique(own))]
-    baseline = _baseline(inputs, settings, work)
-    found = search(inputs.embedding, baseline, ks, settings, work, own=own, as_given=as_given)
-    k, rule = _choose(found, settings, earlier) if own is None else (ks[0], "your own clusters")
-
-    labels, confidence, resampled = found.for_everyone(k)
-    clusters = _by_size(labels) if own is None else own
-    if earlier is not None and own is None:
-        clusters = continuity.carry_numbers(
-            scores["sample"], labels, earlier.by_sample, earlier.last_number
+def _members(discovery: _Discovery, flat: Clustering, settings: Settings, work: Work) -> Findings:
+    """Return each member's own answer at the reported k, under the clusters' numbers."""
+    found, members, runs = discovery[:3]
+    k, weights, table, about = flat.by_sample.nunique(), runs.weights, flat.clusters[["sample"]], {}
+    for member in members:
+        labels = flat.labels
+        if members[1:]:
+            if not (own := member.partition([k], settings, work)):
+                continue
+            labels = found.space.place(runs.rows, own[k].labels, found.points)[0]
+        table = table.assign(
+            **{member.name: carry_numbers(table["sample"], labels, flat.by_sample)}
         )
-    silhouettes = cosine_silhouettes(found.space.coordinates, labels)
-    reason = f"an outlier, or one of a remote group of fewer than {min_group(len(samples))}"
-    tables = {
-        "candidates": found.table().assign(chosen=lambda table: table["k"] == k),
-        "silhouettes": samples.assign(cluster=clusters, silhouette=silhouettes),
-        "set_apart": samples[found.space.apart].assign(reason=reason).reset_index(drop=True),
-        "top_features": cluster_markers(found, k, scores.columns[1:], clusters),
-    }
-    summary = summary_of(found, k, rule, tables["candidates"], clusters, settings)
-    # Networks that have seen an outcome are stable for that reason, and cannot be refitted here.
-    if baseline is not None and own is None and not settings.reads_outcomes:
-        if other := found.by_baseline(k, settings, work):
-            ours = found.partitions[k].labels, found.resampled[k]
-            summary["baseline"] = against_baseline(*ours, *other, found.verdict)
-            tables["baseline_clusters"] = samples[found.among].assign(cluster=_by_size(other[0]))
-        if earlier is None and inputs.cohort and inputs.embedding.model:
-            again = embed.Inputs(inputs.cohort, earlier=inputs.embedding)
-            summary["evidence"]["rerun_ari"] = rerun_agreement(
-                again, baseline, labels, found.space.view, settings, work
-            )
-    partitions = [clusters if j == k else _by_size(found.for_everyone(j)[0]) for j in found.ks]
-    return Clustering(
-        samples.assign(cluster=clusters, confidence=confidence),
-        found.space.assigner(clusters[found.among], found.among),
-        found.ks,
-        np.array(partitions),
-        resampled,
-        earlier.highest_number if earlier else 0,
-        Findings(tables, summary, warnings_of(found, k, settings)),
+        figures = {"weight": weights[member.name], "ari": agreement(flat.labels, labels)}
+        about[member.name] = {"clusterer": member.clusterer, **figures}
+    return Findings(
+        {"member_clusters": table}, {"members": about, "evidence": {"rescaled": discovery.rescaled}}
     )
+
+
+def _baseline(
+    discovery: _Discovery, flat: Clustering, cohort: Cohort, settings: Settings, work: Work
+) -> Findings:
+    """Set the clusters beside those of PCA alone, on the same resamples of patients."""
+    found, members, (rows, _) = discovery[:3]
+    k, work = flat.by_sample.nunique(), work.under("baseline")
+    pca = next((m for m in members if m.name == "pca"), None) or _pca_member(
+        cohort, rows, flat.ks[-1], settings
+    )
+    if not (alone := pca.partition([k], settings.model_copy(update={"runs": None}), work)):
+        return Findings()
+    again = resample([pca], rows, [k], settings.preset.resamples, settings.seed, work)
+    ari, own = agreement(flat.labels[rows], alone[k].labels), found.levels[k].jaccard.mean()
+    theirs = stability(alone[k].labels, again.labels["pca"][k]).jaccard.mean()
+    adds = found.verdict(k) != "none" and ari < _SAME and own > theirs + _MORE_STABLE
+    text = note("networks_add" if adds else "networks_add_nothing", ari=ari, own=own, theirs=theirs)
+    summary = {"ari": ari, "stability": own, "baseline_stability": theirs, "networks_add": adds}
+    table = pd.DataFrame(
+        {"sample": flat.by_sample.index[rows], "cluster": by_size(alone[k].labels)}
+    )
+    return Findings({"baseline_clusters": table}, {"baseline": summary | {"text": str(text)}})
+
+
+def _reruns(
+    flat: Clustering, embedding: Embedding, cohort: Cohort, settings: Settings, work: Work
+) -> Findings:
+    """Train the networks again from other seeds, which resampling their scores leaves out."""
+
+    def rerun(number: int) -> float | None:
+        seed, place = derive_seed(settings.seed, "rerun", number), work.under(f"rerun {number}")
+        own = settings.model_copy(update={"seed": seed, "k": flat.by_sample.nunique()})
+        again = Inputs(embed.run(embed.Inputs(cohort, earlier=embedding), own, place), cohort)
+        try:
+            found = run_flat(again, own.model_copy(update={"protocol": "quick"}), place)
+        except FitError:  # A rerun that finds fewer clusters has nothing to compare.
+            return None
+        return agreement(flat.labels, found.labels)
+
+    found = work.together([partial(rerun, i + 1) for i in range(settings.preset.reruns)])
+    return Findings(summary={"evidence": {"rerun_ari": [ari for ari in found if ari is not None]}})
 
 
 STAGE = Stage(
@@ -280,37 +341,7 @@ STAGE = Stage(
     run,
     Inputs,
     settings=SETTINGS | embed.STAGE.settings,
-    tables={"candidates", "silhouettes", "set_apart", "top_features", "baseline_clusters"},
+    tables={"candidates", "levels", "subgroups", "member_clusters", "adjusted_clusters"}
+    | {"silhouettes", "consensus_matrix", "set_apart", "top_features", "baseline_clusters"},
 )
 TABLE_STAGE = replace(STAGE, run=run_on_table)
-
-
-def _baseline(inputs: Inputs, settings: Settings, work: Work) -> np.ndarray | None:
-    """Return the PCA baseline's scores, unless the profiles are linear themselves."""
-    if (cohort := inputs.cohort) is None or settings.methods == ["pca"]:
-        return None
-    pca = embedding("pca")
-    return pca.transform(pca.fit(cohort, settings, work).model, cohort.values).profiles
-
-
-def _choose(
-    found: Search, settings: ClusterSettings, earlier: Clustering | None
-) -> tuple[int, str]:
-    """Return k and the rule that chose it."""
-    choice = found.choice
-    if settings.k != "auto":
-        return settings.k, "given"
-    if found.paper_k is not None:
-        return found.paper_k, "smallest k above the permutation bound"
-    before = earlier.by_sample.nunique() if earlier else 0
-    if before != choice.ranking[0] and before in (choice.supported or found.ks):
-        return before, "as before the refresh"
-    if choice.distinct:
-        return choice.ranking[0], "finest partition with gaps"
-    return choice.ranking[0], "finest stable partition" if choice.supported else "most stable"
-
-
-def _by_size(labels: np.ndarray) -> np.ndarray:
-    """Number the clusters from 1, by falling size, then by their first sample."""
-    _, first, sizes = np.unique(labels, return_index=True, return_counts=True)
-    return (np.lexsort((first, -sizes)).argsort() + 1)[labels]

@@ -1,255 +1,311 @@
-"""The evidence on a partition, and the rule that takes it to a verdict.
+"""The verdict on each level of the cohort or of one subgroup, and the choice among the levels."""
 
-Two clusters' patients are placed on the line from one centroid (0) to the other (1), each left out
-of their own centroid, in a metric halfway to that of linear discriminant analysis. With f the
-kernel-weighted count along that line, the pair's gap is (f(0) f(1))^¼ − f(½)^½. Square roots of
-counts have about the same noise at any cohort size, and a log-concave density has no gap above 0.
-
-The bounds on the gap were set on simulations; `benchmarks/calibration.py` measures their errors.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
+import pandas as pd
+from scipy.special import chdtrc
 
-from raypipe.stats.seeds import generator
+from raypipe.clustering import gaps
+from raypipe.clustering.clusterers import Partition
+from raypipe.clustering.consensus import cosine_silhouettes, draw_subsets, stability
+from raypipe.clustering.gaps import Bootstrap, Gaps, Groups, Parted
+from raypipe.clustering.space import Space, centred_within
+from raypipe.config import ClusterSettings
+from raypipe.data.cohort import Outcomes
+from raypipe.data.variables import confounder_kind, technical_columns
+from raypipe.execution.work import Work
+from raypipe.stats.matching import overlaps
+from raypipe.storage.records import Record
 
-BANDWIDTH = 0.16
-_FAR, _MOST_OUTLIERS = 2.5, 0.15
+LEVEL, FIRM, NEAR_MISS = 0.05, 0.02, 0.1
+"""A split passes the test at `LEVEL`. From `FIRM` to `NEAR_MISS` the result is borderline."""
 
+STABLE = 0.6
+"""The mean Jaccard index below which Hennig (2007) does not trust a cluster."""
 
-class Gaps(NamedTuple):
-    """How well a partition is parted, taking each cluster with its least parted neighbour.
-
-    Attributes
-    ----------
-    gap, smallest_gap
-        The strength of the evidence: the clusters' mean gap times √(k / 2), and their least.
-    dip
-        Its size: the least share by which the density halfway is lower than at the centroids.
-    """
-
-    gap: float
-    smallest_gap: float
-    dip: float
-
-
-NO_GAPS = Gaps(np.nan, np.nan, np.nan)
-
-
-def cluster_gaps(points: np.ndarray, labels: np.ndarray) -> Gaps:
-    """Measure a partition's gaps. They are undefined if a cluster has under three patients."""
-    _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    if len(sizes) < 2 or sizes.min() < 3:
-        return NO_GAPS
-    members = (labels == np.arange(len(sizes))[:, None]).astype(float)
-    centroids = members @ points / sizes[:, None]
-    residuals = points - centroids[labels]
-    within = residuals.T @ residuals
-    within += (within.diagonal().mean() + 1e-9 * np.square(centroids).sum()) * np.eye(len(within))
-    whiten = np.linalg.cholesky(np.linalg.inv(within))
-    centroids, residuals = centroids @ whiten, residuals @ whiten
-    # Leaving a patient out moves their centroid away from them, along their own residual r.
-    step = 1 / (sizes[labels, None] - 1)
-    squares = np.square(residuals).sum(axis=1, keepdims=True)
-    along = residuals @ centroids.T
-    along -= np.take_along_axis(along, labels[:, None], axis=1)
-    apart = cdist(centroids, centroids, "sqeuclidean")[labels]
-    length = apart + 2 * step * along + step**2 * squares
-    position = (1 + step) * (along + step * squares) / np.maximum(length, 1e-300)
-
-    own, halfway, other = (
-        members @ np.exp(-np.square((position - at) / BANDWIDTH).clip(max=200) / 2)
-        for at in (0, 0.5, 1)
-    )
-    ends, middle = np.sqrt((own + other.T) * (own.T + other)), halfway + halfway.T
-    others = ~np.eye(len(sizes), dtype=bool)
-    gaps = np.min(np.sqrt(ends) - np.sqrt(middle), axis=1, where=others, initial=np.inf)
-    dip = (1 - middle / ends)[others].min()
-    return Gaps(float(gaps.mean() * np.sqrt(len(sizes) / 2)), float(gaps.min()), float(dip))
-
-
-def isolated(points: np.ndarray, group: int) -> np.ndarray:
-    """Mark the outliers, and the members of remote groups of fewer than `group` patients.
-
-    They must reach over 2.5 times as far as is usual to gather a group of that size.
-    """
-    from sklearn.neighbors import NearestNeighbors
-
-    if len(points) < 4 * group:
-        return np.zeros(len(points), bool)
-    search = NearestNeighbors(n_neighbors=group - 1, algorithm="brute").fit(points)
-    reach = search.kneighbors()[0][:, -1]
-    far = reach > _FAR * np.median(reach) + 1e-6 * points.std()
-    # Where many are far, it is the others that are unusual: copies, or one very tight group.
-    return far & (far.mean() <= _MOST_OUTLIERS)
-
-
-_STARTS, _MAX_PATIENTS = 4, 1000
-
-
-def tightness(
-    points: np.ndarray, ks: Sequence[int], draws: Sequence[int], seed: int, device: str = "cpu"
-) -> np.ndarray:
-    """Return the log of the total over the within-cluster sum of squares, ``(draws, ks)``.
-
-    Draw 0 is the cohort, or an even spread of 1,000 patients. Any other has exactly its covariance:
-    Gaussian noise, centred, made orthonormal, and scaled by the cohort's singular values.
-    """
-    from raypipe.clustering.kmeans import kmeans  # Only workers need torch.
-
-    points = points[:: -(-len(points) // _MAX_PATIENTS)]
-    points = points - points.mean(axis=0)
-    lengths = np.linalg.svd(points, compute_uv=False)
-    rngs = [generator(seed, "null", draw) for draw in draws]
-    noise = np.array([rng.standard_normal(points.shape) for rng in rngs])
-    clouds = np.linalg.qr(noise - noise.mean(axis=1, keepdims=True)).Q * lengths
-    clouds[np.equal(draws, 0)] = points
-    total = np.square(lengths).sum()
-    within = [
-        kmeans(clouds, np.array([rng.random((_STARTS, k)) for rng in rngs]), device=device).inertia
-        for k in ks
-    ]
-    return np.log(total / np.min(within, axis=2).T.clip(1e-6 * total))
-
-
-def p_value(tightness: np.ndarray) -> float:
-    """Return the share of draws whose most unusual k is as unusual as that of the first draw."""
-    standard = (tightness - tightness.mean(axis=0)) / tightness.std(axis=0).clip(1e-12)
-    largest = standard.max(axis=1)
-    return float((largest >= largest[0]).mean())
-
-
-DRAWN_SHARE, MOST_DRAWN = 0.8, 2000
-
-
-class Stability(NamedTuple):
-    """Each cluster's mean Jaccard index with its match, and how often each patient stays in it."""
-
-    jaccard: np.ndarray
-    confidence: np.ndarray
-
-
-def draw_subsets(rng: np.random.Generator, n_resamples: int, n_samples: int) -> np.ndarray:
-    """Return the patients of each resample, drawn without replacement."""
-    everyone = np.tile(np.arange(n_samples, dtype=np.int32), (n_resamples, 1))
-    return rng.permuted(everyone, axis=1)[:, : min(round(DRAWN_SHARE * n_samples), MOST_DRAWN)]
-
-
-def stability(labels: np.ndarray, resampled: np.ndarray) -> Stability:
-    """Match the clusters of each resample, ``(n_resamples, n_samples)``, one to one to `labels`."""
-    k = labels.max() + 1
-    cells = (np.arange(len(resampled))[:, None] * k + labels) * k + resampled
-    shared = np.bincount(cells.ravel(), minlength=len(resampled) * k * k).reshape(-1, k, k)
-    either = shared.sum(axis=1, keepdims=True) + shared.sum(axis=2, keepdims=True) - shared
-    jaccard = shared / np.maximum(either, 1)
-    matches = np.array([linear_sum_assignment(table, maximize=True)[1] for table in jaccard])
-    return Stability(
-        np.take_along_axis(jaccard, matches[:, :, None], axis=2).mean(axis=(0, 2)),
-        (matches[:, labels] == resampled).mean(axis=0),
-    )
-
-
-MIN_DIP, CLEAR_GAP = 0.3, 0.9
-_DIP_NOISE = 0.8
-STABLE = 0.75
-"""The mean Jaccard index from which Hennig (2007) counts a cluster as recovered."""
-LEVEL = 0.05
-
-
-class Candidate(NamedTuple):
-    """What is known of the partition for one k.
-
-    Attributes
-    ----------
-    smallest, min_size
-        The patients in its smallest cluster, and how many a subtype needs.
-    stability
-        The Jaccard index of its least stable cluster.
-    """
-
-    k: int
-    gaps: Gaps
-    gap_needed: float
-    smallest: int
-    min_size: int
-    stability: float = 1.0
-
-    @property
-    def large(self) -> bool:
-        """Whether every cluster has enough patients."""
-        return self.smallest >= self.min_size
-
-    @property
-    def stable(self) -> bool:
-        """Whether every cluster is large enough, and comes back under resampling."""
-        return self.large and self.stability >= STABLE
-
-    @property
-    def surplus(self) -> float:
-        """By how much the gap exceeds what is needed."""
-        return float(np.nan_to_num(self.gaps.gap - self.gap_needed, nan=-np.inf))
-
-    @property
-    def parted(self) -> bool:
-        """Whether, beyond being stable, every cluster has a gap towards every other."""
-        # Among many patients the slightest dip is significant, so it must also be deep.
-        deep = self.gaps.dip > max(0, MIN_DIP - _DIP_NOISE / np.sqrt(max(self.smallest, 1)))
-        return bool(self.stable and self.surplus > 0 and deep)
-
-
-class Choice(NamedTuple):
-    """Whether there are gaps, the values of k that the data support, and every k, best first."""
-
-    distinct: bool
-    supported: list[int]
-    ranking: list[int]
+FEW_RESAMPLES, GAUSSIAN_DRAWS = 20, 39
+_FOLLOWS, _MANY_SITES = 0.5, 4
 
 
 def min_group(n_samples: int) -> int:
-    """Return the size of the smallest subtype: 10, or a tenth of a small cohort but at least 4."""
-    return min(10, max(4, n_samples // 10))
+    """Return the size of the smallest subtype: 2% of the cohort, but from 4 to 10."""
+    return int(np.clip(n_samples // 50, 4, 10))
 
 
-def gap_needed(k: int, n_samples: int, n_dimensions: int) -> float:
-    """Return the gap that the search over views and k seldom reaches in data with none.
+def null_draws(settings: ClusterSettings) -> int:
+    """Return the most draws of the gap test in the whole cohort."""
+    return max(settings.preset.null_draws, settings.permutations or 0)
 
-    Few clusters pass by chance most easily, and so does a direction fitted to few patients.
+
+@dataclass(frozen=True)
+class Technical(Record):
+    """All that discovery sees of the clinical table: every sample's batches, sites and sex."""
+
+    strata: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, samples: Sequence[str]) -> Self:
+        """Number each column's values from 0. Unknown ones are a stratum of their own."""
+        columns = technical_columns(outcomes, samples).items()
+        return cls({str(name): pd.factorize(of, use_na_sentinel=False)[0] for name, of in columns})
+
+
+class Scope(NamedTuple):
+    """What a search must know of the whole cohort.
+
+    Attributes
+    ----------
+    min_size, strata
+        The patients that a subtype needs, and those of `Technical`.
+    share
+        Of the cohort's patients. p-values are divided by it, so that the whole tree keeps the
+        test's level (Meinshausen 2008).
     """
-    return {2: 1.4, 3: 1.1, 4: 1.0}.get(k, 0.9) + 2 * n_dimensions / n_samples
+
+    min_size: int
+    strata: Mapping[str, np.ndarray]
+    share: float = 1.0
 
 
-def choose(
-    candidates: Sequence[Candidate], p_value: float | None = None, preferred: int | None = None
-) -> Choice:
-    """Prefer the finest partition with clear gaps; without any, the finest that is stable.
+class GapTest(NamedTuple):
+    """The bootstrap of the search for gaps, and the groups that it found if it passed firmly."""
 
-    A `preferred` k comes first if it is supported. Where the Gaussian null stands, no k is, and
-    the most stable comes first.
+    null: Bootstrap
+    groups: Parted | None = None
+
+
+class Level(NamedTuple):
+    """One partition of every patient.
+
+    Attributes
+    ----------
+    rows, partition, resampled
+        The patients who were clustered, their clusters, and those in each resample.
+    labels, confidence, silhouettes, unplaced
+        Of everyone. A patient is unplaced if their assays do little better than a guess.
+    jaccard
+        Each cluster's stability.
     """
-    distinct, supported, ranking = _ranked(candidates, p_value)
-    first = [k for k in supported if k == preferred]
-    return Choice(distinct, supported, first + [k for k in ranking if k not in first])
+
+    rows: np.ndarray
+    partition: Partition
+    resampled: np.ndarray
+    labels: np.ndarray
+    confidence: np.ndarray
+    silhouettes: np.ndarray
+    unplaced: np.ndarray
+    jaccard: np.ndarray
+    gaps: Gaps
+
+    @property
+    def smallest(self) -> int:
+        """The patients in its smallest cluster."""
+        return int(np.bincount(self.labels).min())
+
+    @property
+    def stable(self) -> bool:
+        """Whether every cluster comes back when patients are resampled."""
+        return bool(self.jaccard.min() >= STABLE)
+
+    @property
+    def firm(self) -> bool:
+        """Whether it passes the test, and is not borderline."""
+        return self.gaps.p_value <= FIRM
+
+    def stability_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Return `jaccard` in the order of the `numbers` that the patients were given."""
+        return self.jaccard[self.labels[np.unique(numbers, return_index=True)[1]]]
 
 
-def _ranked(candidates: Sequence[Candidate], p_value: float | None) -> Choice:
-    if parted := [one for one in candidates if one.parted]:
-        widest = max(parted, key=lambda one: one.surplus)
-        best = max(widest.k, *(one.k * (one.gaps.smallest_gap > CLEAR_GAP) for one in parted))
-        order = sorted(candidates, key=lambda one: (one.k == best, one.parted, one.surplus))
-        return Choice(True, [one.k for one in parted], [one.k for one in reversed(order)])
-    supported = [one.k for one in candidates if one.stable and verdict(False, p_value) != "none"]
-    order = sorted(candidates, key=lambda c: (c.k * (c.k in supported), c.large, c.stability))
-    return Choice(False, supported, [one.k for one in reversed(order)])
+def _test(plan: tuple[int, float, int], points: np.ndarray, device: str) -> GapTest:
+    draws, level, most = plan
+    null = gaps.bootstrap_gaps(points, draws)
+    if most < 2 or null.p_value > level:
+        return GapTest(null)
+    subsets = draw_subsets(np.random.default_rng(0), FEW_RESAMPLES, len(points))
+    return GapTest(null, gaps.parted_groups(points, null, level, most, subsets))
 
 
-def verdict(distinct: bool, p_value: float | None) -> str | None:
-    """Name the outcome. Without gaps, it takes the Gaussian null to tell the other two apart."""
-    if distinct:
-        return "distinct"
-    if p_value is None:
-        return None
-    return "continuum" if p_value <= LEVEL else "none"
+def _gaussian_null(_: None, points: np.ndarray, device: str) -> Bootstrap:
+    return gaps.bootstrap_tightness(points, GAUSSIAN_DRAWS)
+
+
+def _explained(counts: np.ndarray) -> float:
+    """Return the share of the columns' variation that the rows explain, beyond chance.
+
+    It is Goodman and Kruskal's tau, or 0 unless Light and Margolin's test finds it above 0.
+    """
+    counts = counts[counts.any(axis=1)][:, counts.any(axis=0)]
+    n, (rows, columns) = counts.sum(), counts.shape
+    if min(rows, columns) < 2 or rows == n:
+        return 0.0
+    within = n - (np.square(counts).sum(axis=1) / counts.sum(axis=1)).sum()
+    tau = 1 - within / (n - np.square(counts.sum(axis=0)).sum() / n)
+    chance = chdtrc((rows - 1) * (columns - 1), (n - 1) * (columns - 1) * tau)
+    return float(1 - (1 - tau) * (n - 1) / (n - rows)) if chance <= FIRM else 0.0
+
+
+def _following(counts: np.ndarray, sites: bool) -> float:
+    """Return how closely a cluster follows the strata, or the strata follow the clusters.
+
+    A cluster that is seen at many `sites`, of which none holds half, is no site's own quirk.
+    """
+    local = ((counts > 2).sum(axis=1) < _MANY_SITES) | (
+        2 * counts.max(axis=1) >= counts.sum(axis=1)
+    )
+    suspects = counts[local] if sites else counts
+    shares = [_explained(np.column_stack([own, counts.sum(axis=0) - own])) for own in suspects]
+    return max(*shares, _explained(counts)) if shares else 0.0
+
+
+@dataclass(frozen=True)
+class Search:
+    """The `levels` of one `space` by k.
+
+    Attributes
+    ----------
+    points
+        Everyone's coordinates, for silhouettes and for placing those who were not clustered.
+    gaussian
+        The bootstrap that tells a continuum from one cloud, if it was needed.
+    """
+
+    space: Space
+    points: np.ndarray
+    scope: Scope
+    test: GapTest
+    levels: dict[int, Level] = field(default_factory=dict)
+    gaussian: Bootstrap | None = None
+
+    @classmethod
+    def start(
+        cls,
+        space: Space,
+        points: np.ndarray,
+        scope: Scope,
+        most: int,
+        settings: ClusterSettings,
+        work: Work,
+    ) -> Self:
+        """Test for gaps, and find at most `most` groups that they part.
+
+        Groups too small to be subtypes are set apart if two others remain, and it is tested again.
+        """
+        plan = round((null_draws(settings) + 1) / scope.share) - 1, FIRM * scope.share, most
+        (test,) = work.map("gap test", _test, plan, [space.points], stacked=False)
+        if test.groups is not None:
+            labels = space.place(space.tested, test.groups.labels)[0]
+            small = np.bincount(labels) < scope.min_size
+            if small.any() and (~small).sum() > 1:
+                space = replace(space, outliers=space.outliers | small[labels])
+                (test,) = work.map("second gap test", _test, plan, [space.points], stacked=False)
+        return cls(space, points, scope, test)
+
+    def _level(self, rows: np.ndarray, partition: Partition, resampled: np.ndarray) -> Level:
+        """Weigh a partition of the patients at `rows`, and place the others."""
+        space, (jaccard, staying) = self.space, stability(partition.labels, resampled)
+        labels, chance = space.place(rows, partition.labels, self.points)
+        typical = np.bincount(partition.labels, staying) / np.bincount(partition.labels)
+        confidence = np.where(space.outliers, 0, chance * typical[labels])
+        confidence[rows] = np.minimum(staying, np.where(space.complete, 1, chance)[rows])
+        unplaced = ~space.complete & (space.mean_by_assays(chance) < (1 + 1 / len(jaccard)) / 2)
+        found = gaps.measure(space.points, labels[space.tested], self.test.null)
+        found = found._replace(p_value=min(1.0, found.p_value / self.scope.share))
+        widths = cosine_silhouettes(self.points, labels)
+        return Level(
+            rows, partition, resampled, labels, confidence, widths, unplaced, jaccard, found
+        )
+
+    def with_partitions(
+        self, rows: np.ndarray, found: Mapping[int, Partition], resampled: Mapping[int, np.ndarray]
+    ) -> Self:
+        """Add the levels. The test's own groups take their k, unless a level has as much merit."""
+        levels = {k: self._level(rows, partition, resampled[k]) for k, partition in found.items()}
+        if (groups := self.test.groups) is not None:
+            own = self._level(self.space.tested, Partition(groups.labels), groups.resampled)
+            # The search that found them is what was tested.
+            p_value = min(own.gaps.p_value, self.test.null.p_value / self.scope.share)
+            merits = [level.gaps.merit for level in levels.values() if self.parted(level)]
+            if own.gaps.merit > max(merits, default=-np.inf):
+                levels[len(own.jaccard)] = own._replace(gaps=own.gaps._replace(p_value=p_value))
+        return replace(self, levels=dict(sorted(levels.items())))
+
+    def with_given(self, labels: np.ndarray) -> Self:
+        """Add the user's clusters. Each resample trains a classifier, which calls everyone."""
+        rows, k = np.arange(len(labels)), labels.max() + 1
+        subsets = draw_subsets(np.random.default_rng(0), FEW_RESAMPLES, len(rows))
+        called = Groups.fit(self.points[subsets], labels[subsets], k).likelihoods(self.points)
+        level = self._level(rows, Partition(labels), called.argmax(axis=2))
+        return replace(self, levels={int(k): level})
+
+    @property
+    def _has_gaps(self) -> bool:
+        return self.test.null.p_value <= LEVEL * self.scope.share
+
+    def with_gaussian_null(self, settings: ClusterSettings, work: Work) -> Self:
+        """Add the Gaussian null, unless gaps have refuted it already or the study skips it."""
+        if settings.permutations == 0 or self._has_gaps:
+            return self
+        (null,) = work.map(
+            "Gaussian null", _gaussian_null, None, [self.space.points], stacked=False
+        )
+        return replace(self, gaussian=null)
+
+    def sound(self, level: Level) -> bool:
+        """Whether its clusters are large and stable enough."""
+        return level.stable and level.smallest >= self.scope.min_size
+
+    def parted(self, level: Level) -> bool:
+        """Whether it is sound, and passes the test firmly."""
+        return self.sound(level) and level.firm
+
+    @property
+    def ranking(self) -> list[int]:
+        """Every k, best first: by merit among those that pass firmly, and else by silhouette."""
+
+        def rank(k: int) -> tuple[bool, bool, float]:
+            level = self.levels[k]
+            figure = level.gaps.merit if level.firm else level.silhouettes.mean()
+            return level.firm, self.sound(level), figure
+
+        return sorted(self.levels, key=rank, reverse=True)
+
+    @property
+    def supported(self) -> list[int]:
+        """Every k with gaps; or without any, every sound k of a continuum."""
+        return [k for k, level in self.levels.items() if self.parted(level)] or [
+            k for k, level in self.levels.items() if self.sound(level) and self.verdict(k) != "none"
+        ]
+
+    @property
+    def paper_k(self) -> int | None:
+        """The paper's choice of k, if its rule was run and any k passed it."""
+        return next((k for k, level in self.levels.items() if level.partition.preferred), None)
+
+    def confounders(self, k: int) -> list[str]:
+        """Return the technical columns that a level follows, and within whose strata it fails."""
+        space, found = self.space, {}
+        for name, strata in self.scope.strata.items():
+            share = _following(
+                overlaps(self.levels[k].labels, strata), confounder_kind(name) == "site"
+            )
+            if share < _FOLLOWS:
+                continue
+            within = centred_within(space.points, strata[space.tested])
+            labels = self.levels[k].labels[space.tested]
+            if gaps.measure(within, labels, self.test.null).p_value > LEVEL:
+                found[name] = share
+        return sorted(found, key=found.__getitem__, reverse=True)
+
+    def verdict(self, k: int) -> str | None:
+        """Name a level. It is None if it has no gaps and the Gaussian null was skipped."""
+        if self.levels[k].gaps.p_value <= LEVEL:
+            found = "distinct" if self.parted(self.levels[k]) else "inconclusive"
+        elif self._has_gaps or (self.gaussian and self.gaussian.p_value <= LEVEL):
+            found = "continuum"
+        else:
+            return "none" if self.gaussian else None
+        return "confounded" if self.confounders(k) else found

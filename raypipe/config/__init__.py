@@ -112,6 +112,7 @@ class Settings(ClusterSettings):
     supervise: str | None = None
     names: dict[Count, Annotated[str, Field(min_length=1, max_length=60)]] = {}
     clusterer: Literal["mixture", "snmf", "kmeans"] | None = None
+    consensus: bool | None = None
     pathme: PathmeSettings = PathmeSettings()
     maui: MauiSettings = MauiSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -125,6 +126,11 @@ class Settings(ClusterSettings):
         if self.method == "auto":
             return list(self.preset.methods)
         return [self.method] if isinstance(self.method, str) else list(self.method)
+
+    @property
+    def in_consensus(self) -> bool:
+        """Whether PCA and the neighbour graph join the methods. By default they join several."""
+        return len(self.methods) > 1 if self.consensus is None else self.consensus
 
     @property
     def reads_outcomes(self) -> bool:

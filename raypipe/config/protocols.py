@@ -29,7 +29,7 @@ class Protocol(NamedTuple):
     published_clustering: bool = False
     """The scores are clustered as they are, by the paper's clusterer and its rule for k."""
     resamples: int = 100
-    null_draws: int = 99
+    null_draws: int = 199
     reruns: int = 2
 
     shap_background: int = 16
@@ -52,8 +52,8 @@ PROTOCOLS = {
         kmeans_starts=100,
         mixture_starts=50,
         nmf_runs=50,
-        resamples=50,
-        null_draws=19,
+        resamples=20,
+        null_draws=99,
         reruns=0,
         shap_background=8,
         shap_patients_per_cluster=10,

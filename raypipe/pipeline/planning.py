@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from raypipe.clustering import stage as cluster
+from raypipe.clustering.members import clusterer_name
 from raypipe.clustering.partition import Clustering
-from raypipe.clustering.search import clusterer_name
+from raypipe.clustering.verdict import Technical
 from raypipe.config import PLACEMENT, ClusterSettings, Settings
 from raypipe.data.cohort import Cohort
 from raypipe.embedding import stage as embed
@@ -53,6 +54,7 @@ def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Pla
         "method": settings.method,
         "names": {str(number): name for number, name in settings.names.items()},
         "assays": {name: assay.transform for name, assay in ingested.cohort.assays.items()},
+        "assay_kinds": {name: assay.kind for name, assay in ingested.cohort.assays.items()},
     }
     record = {
         "command": "run",
@@ -105,8 +107,16 @@ def changes_nothing(plan: Plan, version: Version) -> bool:
         # An earlier release stored fewer facts of the same outcomes.
         and then.key == fingerprint({name: now.get(name) for name in then.read()})
         and plan.settings.model_dump(exclude=ignored)
-        == Result(version).settings.model_dump(exclude=ignored)
+        == _settings_then(version, plan.settings).model_dump(exclude=ignored)
     )
+
+
+def _settings_then(version: Version, now: ClusterSettings) -> Settings:
+    """Return a version's settings. If it is older than `consensus`, that setting is no change."""
+    then = Result(version).settings
+    if "consensus" in version.record["settings"]:
+        return then
+    return then.model_copy(update={"consensus": dict(now).get("consensus")})
 
 
 def blank_summary(n_samples: int, settings: Settings) -> dict[str, object]:
@@ -138,6 +148,7 @@ class _Planner:
             "cohort": ingested.cohort,
             "outcomes": ingested.outcomes,
             "audit": ingested.audit,
+            "technical": Technical.of(ingested.outcomes, ingested.cohort.samples),
             "partition": ingested.partition,
             "signatures": ingested.signatures,
         }
@@ -168,7 +179,7 @@ class _Planner:
             ("cohort", "outcomes") if settings.reads_outcomes else ("cohort",),
             self._earlier(earlier="embedding"),
         )
-        reads = ("cohort", "embedding", "partition")
+        reads = ("cohort", "embedding", "partition", "technical")
         if "partition" in self.steps:  # The numbers are the study's own.
             self._fit(cluster.STAGE, reads, {})
         elif self.earlier:
@@ -212,8 +223,10 @@ class _Planner:
     def _fit(
         self, stage: Stage[Any, Any], reads: tuple[str, ...], follows: Mapping[str, Artifact]
     ) -> None:
-        then = self.earlier and stage.reads(Result(self.earlier).settings)
-        if then == stage.reads(self.settings) and self._unchanged(*reads):
+        then = self.earlier and stage.reads(_settings_then(self.earlier, self.settings))
+        # An earlier release stored no technical columns, and its clusters stand.
+        known = [name for name in reads if name != "technical" or name in self.before]
+        if then == stage.reads(self.settings) and self._unchanged(*known):
             self._keep(stage.name, stage.artifact)
         else:
             self._compute(stage, {**self._made(*reads), **follows})

@@ -12,7 +12,8 @@ from rich.console import Console
 
 from raypipe.clustering import clusterers as snmf
 from raypipe.clustering.consensus import MOST_PAIRED
-from raypipe.clustering.search import clusterer_name
+from raypipe.clustering.members import clusterer_name
+from raypipe.clustering.space import MOST_CLUSTERED
 from raypipe.clustering.stage import candidate_ks
 from raypipe.config import PLACEMENT, Settings
 from raypipe.config.study import REFERENCE_NAMES, Inputs, Study
@@ -61,10 +62,13 @@ def estimate(cohort: Cohort, ks: Sequence[int], settings: Settings) -> Estimate:
 def clustering_estimate(n: int, n_scores: int, ks: Sequence[int], settings: Settings) -> Estimate:
     """Return the cost of clustering `n` samples alone."""
     runs, permutations = snmf.effort(settings)
-    if clusterer_name(settings) != "snmf":
-        return Estimate(1e-7 * n * sum(ks) * runs, 0)
+    n = n if settings.preset.published_clustering else min(n, MOST_CLUSTERED)
+    # The resamples and their consensus, the gap test, and the tree.
+    seconds = 2 + 1e-2 * n + 2e-6 * n * sum(ks) * settings.preset.resamples
     paired, n_betas = min(n, MOST_PAIRED), len(snmf.given_betas(settings)) or 1
-    seconds = 6e-9 * n * n_scores * sum(ks) * runs * n_betas * (1 + 2 * permutations)
+    if clusterer_name(settings) != "snmf":
+        return Estimate(seconds, 20 * paired**2)
+    seconds += 6e-9 * n * n_scores * sum(ks) * runs * n_betas * (1 + 2 * permutations)
     seconds += 4e-8 * paired**2 * len(ks) * n_betas * (1 + permutations)
     return Estimate(seconds, 20 * paired**2)
 
@@ -161,7 +165,10 @@ def read(study: Study, hashes: Hashes) -> Reading:
     )
     cohort, outcomes = ingested.cohort, ingested.outcomes
     usable = [m for m in study.methods if cohort.pathways or not METHODS[m].NEEDS_PATHWAYS]
-    settled = {"method": usable if usable[1:] else usable[0], "names": ingested.names | study.names}
+    settled: dict[str, object] = {"method": usable if usable[1:] else usable[0]}
+    settled["names"] = ingested.names | study.names
+    if len(usable) < len(study.methods):
+        settled["consensus"] = study.in_consensus
     study = study.model_copy(update=settled)
     ks = candidate_ks(len(cohort.samples), study, source="the cohort")
     embedding(study.methods).check(cohort, outcomes, study)

@@ -477,10 +477,11 @@ def flow(
     leaving = tops[0][:, None] + (counts.cumsum(axis=1) - counts) * unit
     arriving = tops[1] + (counts.cumsum(axis=0) - counts) * unit
     for i, j in zip(*np.nonzero(counts), strict=True):
-        _band(axes, leaving[i, j], arriving[i, j], counts[i, j] * unit, starts[i][1])
+        band(axes, leaving[i, j], arriving[i, j], counts[i, j] * unit, starts[i][1])
 
 
-def _band(axes: Axes, start: float, end: float, height: float, tint: str) -> None:
+def band(axes: Axes, start: float, end: float, height: float, tint: str) -> None:
+    """Draw a band across axes of width 1, from one height to another."""
     x = np.linspace(0, 1, 25)
     y = start + (end - start) * x * x * (3 - 2 * x)
     axes.fill([*x, *x[::-1]], [*y, *(y[::-1] + height)], color=tint, alpha=0.45, linewidth=0)

@@ -93,7 +93,7 @@ def sections(source: Source) -> dict[str, list[Part]]:
         return found | {"Validation": validation} | outcomes | closing
     found |= {
         "Changes": [comparison.transitions, comparison.subtypes, comparison.patients],
-        "Evidence": [evidence.choice_of_k, evidence.consensus, evidence.set_apart],
+        "Evidence": evidence.EVIDENCE,
         "Subgroups": [markers.splits, *each("endpoints", survival.splits)],
         "Landscape": [landscape.heatmap, landscape.maps, landscape.variance],
         "Markers": [

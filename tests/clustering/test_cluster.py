@@ -4,11 +4,10 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from raypipe.clustering import stage as cluster
-from raypipe.config import ClusterSettings
-from raypipe.embedding import stage as embed
-from raypipe.embedding.interface import Embedded
+from raypipe.config import Settings
 from raypipe.errors import FitError, InputError
 from raypipe.execution.work import Work
+from tests.support.discovery import as_inputs
 
 TRUTH = np.repeat([0, 1, 2], [25, 20, 15])
 
@@ -20,23 +19,23 @@ def planted(seed=0, shift=2.0):
 
 
 def clustered(values, **settings):
-    names = [f"f{j:02}" for j in range(values.shape[1])]
-    parts = embed.parts_of(
-        [f"s{i:03}" for i in range(len(values))], Embedded(names, values, values)
+    return cluster.run_on_table(
+        as_inputs(values),
+        Settings(**{"runs": 20, "protocol": "quick", "k_max": 3, **settings}),
+        Work(),
     )
-    return cluster.run({"embedding": parts}, ClusterSettings(**{"runs": 20, **settings}), Work())
 
 
 def labels(values, **settings):
-    return clustered(values, **settings)["clusters"]["cluster"].tolist()
+    return clustered(values, **settings).labels.tolist()
 
 
 def test_planted_groups_are_found_numbered_by_size_and_described():
     found = clustered(planted(shift=3), k_max=5)
 
-    assert found["clusters"]["cluster"].tolist() == (TRUTH + 1).tolist()
-    assert found["tables/candidates"]["k"].tolist() == [2, 3, 4, 5]
-    high = found["tables/top_features"].query("side == 'high' and rank <= 5")
+    assert found.labels.tolist() == (TRUTH + 1).tolist()
+    assert found.findings.tables["candidates"]["k"].tolist() == [2, 3, 4, 5]
+    high = found.findings.tables["top_features"].query("side == 'high' and rank <= 5")
     assert set(high["cluster"]) == {1, 2, 3}
     assert (high["feature"].str[1:].astype(int) // 5 + 1 == high["cluster"]).all()
 
@@ -60,18 +59,18 @@ def test_the_papers_rule_takes_the_smallest_k_above_the_permutation_bound():
     values = planted(shift=3) - planted(shift=3).min()
     found = clustered(values, protocol="paper", k_max=4, permutations=6, beta=0.1)
 
-    table = found["tables/candidates"]
-    assert found["summary"]["k"] == table.query("cophenetic > null_bound")["k"].min()
-    assert found["summary"]["k_rule"] == "smallest k above the permutation bound"
-    assert found["summary"]["recommended_k"] == 3
-    assert "The paper's rule chooses" in found["summary"]["verdict_text"]
+    table = found.findings.tables["candidates"]
+    assert found.findings.summary["k"] == table.query("cophenetic > null_bound")["k"].min()
+    assert found.findings.summary["k_rule"] == "smallest k above the permutation bound"
+    assert found.findings.summary["recommended_k"] == 3
+    assert "The paper's rule chooses" in found.findings.summary["verdict_text"]
     assert (table["null_bound"] >= table["null_mean"]).all()
     assert table.set_index("k").eval("null_mean < cophenetic")[3]
 
 
 def test_beta_is_the_one_of_highest_cophenetic_correlation():
     def statistics(beta):
-        return clustered(planted(shift=1), k=6, beta=beta)["summary"]["clustering"]
+        return clustered(planted(shift=1), k=6, beta=beta).findings.summary["clustering"]
 
     best = max(map(statistics, (0.001, 0.03, 0.3)), key=lambda row: row["cophenetic"])
     assert statistics([0.001, 0.03, 0.3]) == best
@@ -86,8 +85,8 @@ def test_eight_samples_are_clustered_with_k_up_to_12_but_not_into_12():
     values = planted(shift=5)[21:29]
     found = clustered(values, k_max=12)
 
-    assert max(found["ks"]) <= 4
-    assert adjusted_rand_score(found["clusters"]["cluster"], TRUTH[21:29]) == 1
+    assert max(found.ks) <= 4
+    assert adjusted_rand_score(found.labels, TRUTH[21:29]) == 1
     with pytest.raises(InputError, match="k = 12 is too large for the 8 samples"):
         clustered(values, k=12)
 
@@ -96,7 +95,7 @@ def test_a_rank_at_which_components_keep_dying_is_left_out_or_explained():
     values = np.repeat(np.eye(3), 10, axis=0)
     dying = {"protocol": "paper", "permutations": 0, "beta": 1.0}
 
-    assert clustered(values, k_max=6, **dying)["ks"] == [2, 3]
+    assert clustered(values, k_max=6, **dying).ks == [2, 3]
     with pytest.raises(FitError, match="do not hold 5 clusters"):
         clustered(values, k=5, **dying)
 
@@ -110,5 +109,13 @@ def test_the_authors_colorectal_clusters_are_reproduced(real_data):
         scores.to_numpy(), protocol="paper", k=5, beta=0.008, runs=500, permutations=0
     )
 
-    assert adjusted_rand_score(found["clusters"]["cluster"], theirs) >= 0.98
-    assert found["summary"]["clustering"]["objective"] <= 674.0648 * 1.0001  # R's NMF 0.25
+    assert adjusted_rand_score(found.labels, theirs) >= 0.98
+    assert found.findings.summary["clustering"]["objective"] <= 674.0648 * 1.0001  # R's NMF 0.25
+
+
+def test_copies_of_a_few_samples_are_clustered():
+    two = planted(shift=5)[[0, 59]]
+
+    assert labels(np.repeat(two, [25, 15], axis=0)) == [1] * 25 + [2] * 15
+    with pytest.raises(FitError, match="do not hold 2 clusters"):
+        labels(np.repeat(two, [39, 1], axis=0))

@@ -1,14 +1,20 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import cdist, pdist, squareform
-from sklearn.metrics import adjusted_rand_score, silhouette_score
+from sklearn.metrics import adjusted_rand_score, jaccard_score, silhouette_score
 
 from raypipe.clustering.consensus import (
+    accumulate,
+    agreement,
     consensus,
     consensus_matrix,
     cosine_silhouettes,
     descriptive_features,
+    draw_subsets,
+    stability,
 )
 from raypipe.clustering.partition import Assigner, fit_centroids
 
@@ -71,8 +77,48 @@ def test_a_large_cohort_gets_the_cut_that_all_its_pairs_would_give(monkeypatch):
     runs = np.where(rng.random((40, 300)) < 0.3, rng.integers(3, size=(40, 300)), truth)
     whole = consensus(runs, 3)
 
-    monkeypatch.setattr("raypipe.methods.consensus.MOST_PAIRED", 70)
+    monkeypatch.setattr("raypipe.clustering.consensus.MOST_PAIRED", 70)
     thinned = consensus(runs, 3)
 
     assert len(set(zip(whole.labels, thinned.labels, strict=True))) == 3
     assert thinned.cophenetic == pytest.approx(whole.cophenetic, abs=0.02)
+
+
+def test_stability_ignores_how_a_resample_numbers_its_clusters():
+    rng, labels = np.random.default_rng(0), np.arange(90) % 3
+    noisy = np.where(rng.random((30, 90)) < 0.2, rng.integers(3, size=(30, 90)), labels)
+    renamed = np.array([rng.permutation(3)[run] for run in noisy])
+
+    found = stability(labels, renamed)
+
+    expected = np.mean([jaccard_score(labels, run, average=None) for run in noisy], axis=0)
+    assert found.jaccard == pytest.approx(expected)
+    assert found.confidence == pytest.approx((noisy == labels).mean(axis=0))
+
+
+@pytest.mark.parametrize(("n_samples", "drawn"), [(50, 40), (10_000, 2000)])
+def test_a_resample_holds_no_patient_twice(n_samples, drawn):
+    subsets = draw_subsets(np.random.default_rng(0), 3, n_samples)
+
+    assert [len(set(subset)) for subset in subsets] == [drawn] * 3
+
+
+def test_agreement_is_the_adjusted_rand_index_of_scikit_learn():
+    runs = noisy_runs(4, seed=0)[:6]
+
+    with_first = np.mean([adjusted_rand_score(runs[0], run) for run in runs[1:]])
+    in_pairs = np.mean([adjusted_rand_score(*pair) for pair in pairwise(runs)])
+
+    assert agreement(runs[0], runs[1:]) == pytest.approx(with_first)
+    assert agreement(runs[1:], runs[:-1]) == pytest.approx(in_pairs)
+
+
+@pytest.mark.parametrize("linked", [np.arange(40), np.arange(17)], ids=["all", "some"])
+def test_partitions_of_other_k_accumulate_to_the_groups_that_they_share(linked):
+    rng, truth = np.random.default_rng(0), np.arange(40) % 4
+    coarser = np.array([rng.permutation(4)[truth] // 2 for _ in range(30)])
+    finer = 2 * truth + rng.integers(2, size=(30, 40))
+
+    (found,) = accumulate([(1.0, coarser), (1.0, finer)], [4], linked)
+
+    assert adjusted_rand_score(found, truth) == 1

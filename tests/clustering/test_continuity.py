@@ -9,9 +9,8 @@ from raypipe.clustering.partition import carry_numbers
 
 def carried(before, labels, **more):
     """`before` has 0 for a newcomer."""
-    frame = pd.DataFrame({"sample": [f"p{i}" for i in range(len(before))], "cluster": before})
-    earlier = {"clusters": frame[frame["cluster"] > 0], **more}
-    return carry_numbers(list(frame["sample"]), np.array(labels), earlier).tolist()
+    numbers = pd.Series(before, [f"p{i}" for i in range(len(before))])
+    return carry_numbers(numbers.index, np.array(labels), numbers[numbers > 0], **more).tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,56 +1,89 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy.stats import ortho_group
+from scipy import stats
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import adjusted_rand_score
 
-from raypipe.clustering.verdict import cluster_gaps, isolated
-
-
-def one_patient_at_a_time(points, labels):
-    """The definition, with a loop over pairs and patients."""
-    k = labels.max() + 1
-    residuals = points - np.array([points[labels == c].mean(axis=0) for c in range(k)])[labels]
-    within = residuals.T @ residuals
-    metric = np.linalg.inv(within + np.trace(within) / len(within) * np.eye(len(within)))
-    gaps = np.full((k, k), np.inf)
-    for a, b in zip(*np.triu_indices(k, 1), strict=True):
-        places = []
-        for i in np.flatnonzero(np.isin(labels, [a, b])):
-            rest = np.arange(len(points)) != i
-            start, end = (points[rest & (labels == c)].mean(axis=0) for c in (a, b))
-            line = metric @ (end - start)
-            places.append((points[i] - start) @ line / ((end - start) @ line))
-        f = [np.exp(-(((np.array(places) - x) / 0.16) ** 2) / 2).sum() for x in (0, 0.5, 1)]
-        gaps[a, b] = gaps[b, a] = (f[0] * f[2]) ** 0.25 - f[1] ** 0.5
-    return gaps.min(axis=1)
+from raypipe.clustering import gaps
+from raypipe.clustering.space import quantile_residuals
+from tests.support import simulations
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
-@given(st.integers(0, 1000), st.integers(2, 5), st.floats(0, 8))
-def test_gaps_follow_their_definition_wherever_the_cohort_lies(seed, k, apart):
-    rng = np.random.default_rng(seed)
-    labels = np.r_[np.arange(3 * k) % k, rng.integers(k, size=25)]
-    points = np.eye(5)[labels] * apart + rng.normal(size=(len(labels), 5)) * [3, 2, 1, 1, 1]
-    expected = one_patient_at_a_time(points, labels)
-
-    found = cluster_gaps(7 * points @ ortho_group.rvs(5, random_state=seed) + 3, labels)
-
-    assert found.smallest_gap == pytest.approx(expected.min(), abs=1e-4)
-    assert found.gap == pytest.approx(expected.mean() * (k / 2) ** 0.5, abs=1e-4)
+def components(points):
+    return PCA().fit_transform(points).astype(np.float32)
 
 
-def test_the_dip_between_two_gaussians_is_that_of_their_smoothed_density():
-    labels = np.arange(40_000) % 2
-    points = np.random.default_rng(0).normal(5 * labels)[:, None]
-    variance = 1 + (0.16 * 5) ** 2
-    expected = 1 - 2 * np.exp(-(2.5**2) / 2 / variance) / (1 + np.exp(-(5**2) / 2 / variance))
-
-    assert cluster_gaps(points, labels).dip == pytest.approx(expected, abs=0.01)
+def depth(positions, labels):
+    return gaps.valleys(positions[None, :, None], labels[None], 2)[0][0, 0, 1]
 
 
-def test_a_remote_group_is_isolated_only_while_it_is_too_small():
-    points = np.random.default_rng(0).normal(size=(100, 10))
-    for size, expected in ((1, 1), (9, 9), (10, 0)):
-        moved = points + 30 * (np.arange(100) < size)[:, None]
-        assert np.flatnonzero(isolated(moved, 10)).tolist() == list(range(expected))
+def test_the_depth_is_the_signed_root_of_scipys_likelihood_ratio():
+    # Both groups are so wide that the windows are 0.35 for a peak and 0.3 for the valley.
+    group = np.repeat([-0.5, -0.4, 0, 0.5], [100, 125, 1000, 200])
+    positions, labels = np.append(group, 1 - group), np.repeat([0, 1], len(group))
+
+    expected = 1400 * np.array([0.35, 0.3]) / 0.65
+    ratio = stats.power_divergence([1000, 400], expected, lambda_="log-likelihood").statistic
+
+    assert depth(positions, labels) == pytest.approx(ratio**0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [stats.norm, stats.expon, stats.t(3), stats.uniform])
+@pytest.mark.parametrize("cut", [0.5, 0.9])
+def test_no_cut_through_one_mode_has_a_valley(shape, cut):
+    quantiles = np.linspace(0, 1, 2002)[1:-1]
+
+    assert depth(shape.ppf(quantiles), (quantiles > cut).astype(int)) < 0.3
+
+
+def test_groups_classify_as_a_shrunken_linear_discriminant_does():
+    rng = np.random.default_rng(0)
+    points, labels = simulations.planted(rng, 90, [1, 1, 1], 2)
+    points = points @ rng.normal(size=(3, 3))
+
+    found = gaps.Groups.fit(points[None], labels[None], 3).likelihoods(points[None])[0]
+
+    theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.5).fit(points, labels)
+    np.testing.assert_allclose(found, theirs.decision_function(points) + np.log(3), atol=1e-3)
+
+
+@pytest.mark.parametrize("bootstrap", [gaps.bootstrap_gaps, gaps.bootstrap_tightness])
+def test_draws_from_the_null_itself_get_even_p_values(bootstrap):
+    rng = np.random.default_rng(1)
+    draw = rng.random if bootstrap is gaps.bootstrap_gaps else rng.standard_normal
+
+    found = [bootstrap(components(draw((40, 3)) * [3, 2, 1]), 19).p_value for _ in range(40)]
+
+    assert 0.35 < np.mean(found) < 0.7
+    assert np.mean(np.less_equal(found, 0.1)) <= 0.2
+
+
+def test_a_cohort_without_gaps_stops_the_bootstrap_early():
+    points = components(np.random.default_rng(0).normal(size=(80, 5)))
+
+    assert len(gaps.bootstrap_gaps(points, 999).scores) < 50
+
+
+def test_one_deep_valley_does_not_vouch_for_a_cut_through_a_cloud():
+    points, truth = simulations.planted(np.random.default_rng(0), 150, [2, 1], 15)
+    points = components(np.hstack([points, np.random.default_rng(1).normal(size=(150, 3))]))
+    null, finer = gaps.bootstrap_gaps(points, 99), np.where(truth, 2, points[:, 1] > 0)
+
+    found = gaps.parted_groups(points, null, 0.02, 16, np.arange(120)[None])
+
+    assert gaps.measure(points, truth, null).p_value == 0.01
+    assert gaps.measure(points, finer, null).p_value > 0.5
+    assert adjusted_rand_score(found.labels, truth) == 1
+
+
+def test_independent_mutations_become_gaussian_noise_whatever_the_burden():
+    hits = simulations.mutations(np.random.default_rng(0), 200, burden=1).to_numpy(float).T
+    hits[:5] = np.nan
+
+    residuals = quantile_residuals(hits)
+
+    assert np.isnan(residuals[:5]).all()
+    assert stats.kstest(residuals[5:].ravel(), "norm").statistic < 0.01
+    assert abs(stats.spearmanr(residuals[5:].mean(axis=1), hits[5:].sum(axis=1)).statistic) < 0.2
+    assert PCA(1).fit(residuals[5:]).explained_variance_[0] < 1.05 * (1 + (300 / 195) ** 0.5) ** 2

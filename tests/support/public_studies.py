@@ -25,3 +25,46 @@ def study(data: Path, cohort: str) -> dict[str, Any]:
             "mirna_targets": str(annotation / "mirna_targets.tsv.gz"),
         },
     }
+
+
+_TISSUES = ["LUNG", "HAEMATOPOIETIC_AND_LYMPHOID_TISSUE", "SKIN", "BREAST", "LARGE_INTESTINE"]
+
+
+def labelled(data: Path) -> dict[str, dict[str, Any]]:
+    """Return the small cohorts that have known classes, by name. Each has one label."""
+    data, base = data.resolve(), study(data, "crc")
+    shared = {key: base[key] for key in ("gene_sets", "annotation")}
+
+    def usual(folder: str, label: str, *kinds: str, **more: Any) -> dict[str, Any]:
+        assays = {kind: f"{data}/{folder}/{kind}.tsv.gz" for kind in ("expression", *kinds)}
+        clinical = f"{data}/{folder}/clinical.tsv"
+        return {**shared, "assays": assays, "clinical": clinical, "labels": [label], **more}
+
+    coread, gsea = f"{data}/coread/COREAD_CMS13_", f"{data}/formats/gsea/"
+    files = {"expression": "gex", "mutations": "muts", "copy_number": "cnv"}
+    chip = {"probes": f"{gsea}Human_AFFY_HG_U95_MSigDB_7_0_final.chip"}
+    return {
+        "golub": usual("golub", "lineage", samples={"where": {"tissue": "BM"}}),
+        "crc": usual("crc", "cms"),
+        "gbm": usual("gbm", "verhaak", "mutations"),
+        "coread": usual(
+            "coread",
+            "cms_label",
+            assays={kind: f"{coread}{name}.csv" for kind, name in files.items()},
+            clinical=f"{coread}subtypes.csv",
+        ),
+        "gsea": usual(
+            "gsea",
+            "class",
+            assays={"expression": f"{gsea}Leukemia_hgu95av2.gct"},
+            clinical=f"{gsea}Leukemia.cls",
+            annotation=shared["annotation"] | chip,
+        ),
+        "brca": usual("brca", "bcc_cluster", "methylation", "mirna"),
+        "ccle": usual(
+            "ccle",
+            "tissue",
+            clinical=f"{data}/ccle/lines.tsv",
+            samples={"where": {"tissue": _TISSUES}},
+        ),
+    }

@@ -88,3 +88,28 @@ SCENARIOS = [
 
 def _names(prefix: str, count: int) -> list[str]:
     return [f"{prefix}{i:05}" for i in range(count)]
+
+
+def table(values: np.ndarray) -> pd.DataFrame:
+    """Return values with features in rows, under the names that `assay` gives."""
+    return pd.DataFrame(values, _names("GENE", len(values)), _names("P", values.shape[1]))
+
+
+def mutations(rng: Rng, n: int, burden: float = 0.5, n_genes: int = 300) -> pd.DataFrame:
+    """Return independent mutations: a few frequent genes, many rare ones, and unequal burdens."""
+    rates = np.outer(0.6 / np.arange(1, n_genes + 1) ** 0.6, rng.lognormal(0, burden, n))
+    return table((rng.poisson(rates) > 0).astype(int))
+
+
+def proteomics(rng: Rng, latent: np.ndarray) -> pd.DataFrame:
+    """Return intensities whose faint values are missing, more of them in 40% of the runs."""
+    levels = assay(rng, latent, 40) + rng.normal(17, 1.7, (40 * GENES_PER_PATHWAY, 1))
+    limits = np.where(rng.random(len(latent)) < 0.4, 23.2, 22.0)
+    return (2**levels).where(levels + rng.logistic(0, 0.8, levels.shape) > limits)
+
+
+def remote_minority(rng: Rng, n: int, n_rare: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return one cloud, with a few patients who are 3 SD away in a quarter of the genes."""
+    values, rare = rng.normal(8, 1, (20 * GENES_PER_PATHWAY, n)), rng.permutation(n) < n_rare
+    values[::4, rare] += rng.choice([-3, 3], (len(values) // 4, 1))
+    return table(values), rare

@@ -60,7 +60,7 @@ _SEARCH_TABLES = ("maui_search", "maui_validation")
 _MIN_GAIN = 0.1
 """In nats per sample, over predicting the mean."""
 
-_PER_ROUND = 4
+_PER_ROUND = 2
 _MARGIN = 0.02
 
 

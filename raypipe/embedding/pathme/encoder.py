@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from raypipe.stats.pca import noise_edge
+
 _MIN_SIGNAL_SHARE = 0.02
 _MAX_ROWS, _MAX_PATHWAYS = 1000, 200
 _BLOCK = 256
@@ -39,7 +41,7 @@ def assay_weights(
         members = [features[j] for features in pathways if len(features[j])]
         blocks = [sample[:, members[i]] for i in _thin(np.arange(len(members)), _MAX_PATHWAYS)]
         top = np.array([np.linalg.eigvalsh(block.T @ block / len(block))[-1] for block in blocks])
-        edge = np.array([(1 + (block.shape[1] / len(block)) ** 0.5) ** 2 for block in blocks])
+        edge = np.array([noise_edge(block) for block in blocks])
         top = top.clip(min=1)
         share = max((top - edge).clip(min=0).sum() / top.sum(), _MIN_SIGNAL_SHARE)
         weights.append(float(share / top.mean()))

@@ -251,7 +251,7 @@ def _spread(
     work: Work,
 ) -> tuple[list[_Answer], np.ndarray]:
     """Return each stack's result, and where each job lies when they are put end to end."""
-    stacks = plan_stacks(jobs, problem.memory_bytes)
+    stacks = plan_stacks(jobs, problem.memory_bytes, work.device)
     results = work.map(name, task, problem, [[jobs[i] for i in stack] for stack in stacks])
     return results, np.argsort(np.concatenate(stacks))
 

@@ -1,0 +1,308 @@
+"""The measurements as linear coordinates, in which gaps are tested and patients are placed.
+
+No network has bent these, so none can have made a gap in them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.spatial.distance import pdist
+from scipy.special import expit, ndtri, softmax
+
+from raypipe.clustering.gaps import Groups
+from raypipe.data.cohort import Cohort
+from raypipe.stats.matching import EqualRows, equal_rows
+from raypipe.stats.pca import noise_edge, principal_components
+from raypipe.stats.scaling import directions, fit_scaler
+
+MOST_CLUSTERED, MOST_TESTED = 1500, 600
+"""In a larger cohort, so many patients are drawn at random, and the others are placed."""
+
+MIN_DIMENSIONS, MOST_DIMENSIONS = 10, 20
+_MIN_TESTED_DIMENSIONS, _COMPONENTS, _DIFFUSION_AXES = 5, 30, 16
+_MIN_RELIABILITY, _ENOUGH_SIGNAL = 0.01, 0.6
+_FAR, _MOST_OUTLIERS = 2.0, 0.15
+
+
+class Source(NamedTuple):
+    """An assay, of which `limit` of the `eligible` features are used; or scores, taken as given."""
+
+    name: str
+    values: np.ndarray
+    eligible: np.ndarray | None = None
+    limit: int = 0
+
+
+def some(rows: np.ndarray, most: int) -> np.ndarray:
+    """Return at most `most` of `rows`, in order, and the same whatever the study's seed."""
+    return np.sort(np.random.default_rng(0).permutation(rows)[:most])
+
+
+def quantile_residuals(binary: np.ndarray) -> np.ndarray:
+    """Return 0s and 1s as randomised quantile residuals (Dunn and Smyth 1996) from their margins.
+
+    The model gives each patient a burden and each gene a frequency, fitted so that it expects every
+    row's and column's total. If nothing else is at work, the residuals are independent Gaussians.
+    """
+    seen, hits = ~np.isnan(binary), np.nan_to_num(binary)
+    logits = np.full(binary.shape, -2, np.float32)
+    for axis in (0, 1) * 10:
+        chance = expit(logits) * seen
+        information = (chance * (1 - chance)).sum(axis, keepdims=True).clip(1e-3)
+        logits += ((hits - chance).sum(axis, keepdims=True) / information).clip(-1, 1)
+    chance, draws = expit(logits), np.random.default_rng(0).random(binary.shape, np.float32)
+    quantiles = np.where(hits > 0, 1 - draws * chance, draws * (1 - chance))
+    return np.where(seen, ndtri(quantiles.clip(1e-5, 1 - 1e-5)), np.nan)
+
+
+def _standardised(source: Source, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the features that vary most among `rows`: their positions, values and former SDs."""
+    if source.eligible is None:
+        width = source.values.shape[1]
+        return np.arange(width), source.values[rows].astype(float), np.ones(width)
+    scaler = fit_scaler(source.values[some(rows, MOST_CLUSTERED)], source.eligible, source.limit)
+    chosen = source.values[np.ix_(rows, scaler.columns)]
+    if scaler.binary:
+        return scaler.columns, quantile_residuals(chosen), scaler.scale
+    standard = scaler._replace(columns=np.arange(chosen.shape[1])).standardise(chosen)
+    return scaler.columns, standard, scaler.scale
+
+
+def centred_within(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Return `values` less the mean of their stratum."""
+    centred = values.copy()
+    for stratum in np.unique(strata):
+        centred[strata == stratum] -= values[strata == stratum].mean(axis=0)
+    return centred
+
+
+class Block(NamedTuple):
+    """One source's principal components, which are 0 for patients in whom it was not `measured`.
+
+    Attributes
+    ----------
+    scores, unscaled
+        Of the standardised features, weighted as in `embedding.fusion`; and of their own scales.
+    n_signal, reliability
+        How many components stand above noise, and the share of the first that does.
+    """
+
+    name: str
+    measured: np.ndarray
+    scores: np.ndarray
+    unscaled: np.ndarray
+    n_signal: int
+    reliability: float
+
+    @classmethod
+    def fit(cls, source: Source, rows: np.ndarray, strata: np.ndarray | None = None) -> Self | None:
+        """Reduce the patients at `rows`, within any `strata`. Return None if nothing varies."""
+        _, values, scale = _standardised(source, rows)
+        measured = ~np.isnan(values).all(axis=1)
+        if measured.sum() < 3:
+            return None
+        values = np.nan_to_num(values[measured])
+        values = centred_within(values, (0 * rows if strata is None else strata)[measured])
+        if not np.ptp(values, axis=0).any():
+            return None
+        drawn = some(np.arange(len(values)), MOST_CLUSTERED)
+
+        def reduced(centred: np.ndarray) -> np.ndarray:
+            axes = principal_components(centred[drawn], _COMPONENTS).axes
+            scores = np.zeros((len(rows), axes.shape[1]))
+            scores[measured] = centred @ axes
+            return scores
+
+        # Centring costs a patient, which matters in a small subgroup.
+        scores, edge = reduced(values), noise_edge(values[drawn]) * len(drawn) / (len(drawn) - 1)
+        variances = scores[measured][drawn].var(axis=0)
+        reliability = max(1 - edge / variances[0], _MIN_RELIABILITY)
+        unscaled = reduced(values * scale.astype(values.dtype)) if np.ptp(scale) else scores
+        weighted = scores * np.sqrt(reliability / variances[0])
+        return cls(source.name, measured, weighted, unscaled, sum(variances > edge), reliability)
+
+    @property
+    def signal(self) -> float:
+        """The weighted variance above noise."""
+        return float(self.scores[self.measured, : max(self.n_signal, 1)].var(axis=0).sum())
+
+
+def leading_scores(values: np.ndarray, count: int = MOST_DIMENSIONS) -> np.ndarray:
+    """Return the first principal components, scaled so that the first has a variance of 1."""
+    centred = values - values.mean(axis=0)
+    axes, variances = principal_components(centred, count)
+    if not len(variances):
+        return np.zeros((len(values), 1), np.float32)
+    return (centred @ axes / np.sqrt(variances[0])).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Space:
+    """Patients in linear coordinates.
+
+    Attributes
+    ----------
+    blocks, assays
+        Those in which gaps are sought, and those of the assays, by which patients are placed.
+    outliers
+        The patients who have no say in any cluster.
+    """
+
+    blocks: Sequence[Block]
+    assays: Sequence[Block]
+    outliers: np.ndarray
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], assays: Sequence[Block] = ()) -> Self:
+        """Mark as outliers those whose third neighbour is twice as far as a typical patient."""
+        from sklearn.neighbors import NearestNeighbors
+
+        space = cls(blocks, assays or blocks, np.zeros(len(blocks[0].measured), bool))
+        points = space.components()
+        drawn = points[some(np.arange(len(points)), MOST_CLUSTERED)]
+        reach = (
+            NearestNeighbors(n_neighbors=min(4, len(drawn)), algorithm="brute")
+            .fit(drawn)
+            .kneighbors(points)[0]
+        )
+        far = reach[:, -1] > _FAR * np.median(pdist(drawn)) + 1e-3
+        # Where many are far, it is the others that are unusual: copies, or one very tight group.
+        return replace(space, outliers=far & (far.mean() <= _MOST_OUTLIERS))
+
+    @cached_property
+    def _measured(self) -> np.ndarray:
+        return np.column_stack([block.measured for block in self.blocks])
+
+    @cached_property
+    def _signal(self) -> np.ndarray:
+        return np.array([block.signal for block in self.blocks])
+
+    @property
+    def complete(self) -> np.ndarray:
+        """Whether a patient has every assay."""
+        return np.all([block.measured for block in self.assays], axis=0)
+
+    @cached_property
+    def informed(self) -> np.ndarray:
+        """Whether a patient's assays hold 60% of the signal, or as much as the median's do."""
+        shares = self._measured @ self._signal / self._signal.sum()
+        return shares >= min(_ENOUGH_SIGNAL, np.median(shares)) - 1e-9
+
+    @cached_property
+    def clustered(self) -> np.ndarray:
+        """The patients whom the members cluster."""
+        return some(np.flatnonzero(self.informed & ~self.outliers), MOST_CLUSTERED)
+
+    @cached_property
+    def _tested_blocks(self) -> np.ndarray:
+        """The blocks whose signal, times the patients who have them all, is largest."""
+        patterns, counts = np.unique(self._measured, axis=0, return_counts=True)
+        complete = (patterns[:, None] <= patterns).all(axis=2) @ counts
+        return patterns[(complete * (patterns @ self._signal)).argmax()]
+
+    @cached_property
+    def tested(self) -> np.ndarray:
+        """The patients on whom gaps are tested. Nothing is imputed, which could itself make one."""
+        complete = self._measured[:, self._tested_blocks].all(axis=1)
+        return some(np.flatnonzero(complete & ~self.outliers), MOST_TESTED)
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """The tested patients' components: those above noise and one more, from 5 to 20."""
+        blocks = [b for b, used in zip(self.blocks, self._tested_blocks, strict=True) if used]
+        # Among few features, a gap in one of them need not stand above the noise of the others.
+        width = sum(block.scores.shape[1] for block in blocks)
+        count = width if width <= MOST_DIMENSIONS else sum(b.n_signal for b in blocks) + 1
+        count = np.clip(count, _MIN_TESTED_DIMENSIONS, MOST_DIMENSIONS)
+        scores = np.hstack([block.scores[self.tested] for block in blocks])
+        return leading_scores(scores, min(count, max(2, len(scores) // 5)))
+
+    def components(self) -> np.ndarray:
+        """Return the principal components of all blocks: those above noise, from 10 to 20."""
+        count = np.clip(sum(b.n_signal for b in self.blocks), MIN_DIMENSIONS, MOST_DIMENSIONS)
+        return leading_scores(np.hstack([block.scores for block in self.blocks]), count)
+
+    def place(
+        self, rows: np.ndarray, labels: np.ndarray, extra: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return everyone's cluster, and its probability given only the assays that they have.
+
+        The patients at `rows` keep their `labels`, and teach a linear discriminant analysis.
+        Patients with every assay are also judged by their `extra` coordinates.
+        """
+        k, chances = labels.max() + 1, np.zeros((len(self.outliers), labels.max() + 1))
+        first, kind, _ = self._same_assays
+        for i, patient in enumerate(first):
+            used = [block for block in self.assays if block.measured[patient]]
+            parts = [block.scores[:, : max(block.n_signal, MIN_DIMENSIONS)] for block in used]
+            parts += [extra] if extra is not None and self.complete[patient] else []
+            points = np.hstack(parts or [np.zeros((len(kind), 1))])
+            groups = Groups.fit(points[None, rows], labels[None], k)
+            chances[kind == i] = softmax(groups.likelihoods(points[None, kind == i])[0], axis=1)
+        everyone = chances.argmax(axis=1)
+        everyone[rows] = labels
+        return everyone, chances[np.arange(len(everyone)), everyone]
+
+    @cached_property
+    def _same_assays(self) -> EqualRows:
+        return equal_rows(np.column_stack([block.measured for block in self.assays]))
+
+    def mean_by_assays(self, values: np.ndarray) -> np.ndarray:
+        """Give each patient the mean of `values` among those who have the same assays."""
+        return values - centred_within(values, self._same_assays.kind)
+
+
+def graph_coordinates(blocks: Sequence[Block], rows: np.ndarray) -> np.ndarray:
+    """Return the patients at `rows` in a diffusion map of their shared neighbours.
+
+    Each block gives a graph, by the angles between its unscaled components. A pair's weight is the
+    mean over the blocks that both patients have, each counting by its reliability.
+    """
+    shared, say = np.zeros((2, len(rows), len(rows)), np.float32)
+    for block in blocks:
+        if (count := (has := block.measured[rows]).sum()) < 2:
+            continue
+        points = directions(block.unscaled[rows[has]]).astype(np.float32)
+        cosines, size = points @ points.T, min(max(7, count // 10), count // 2) + 1
+        near = (cosines >= np.partition(cosines, -size, axis=1)[:, -size, None]).astype(np.float32)
+        near /= near.sum(axis=1, keepdims=True)
+        shared[np.ix_(has, has)] += block.reliability * has.mean() * (near @ near.T)
+        say[np.ix_(has, has)] += block.reliability
+    shared /= say.clip(1e-6)
+    degrees = np.sqrt(shared.sum(axis=1)).clip(1e-6)
+    walk = shared / degrees / degrees[:, None]
+    return walk @ principal_components(walk, _DIFFUSION_AXES).axes
+
+
+def linear_pathways(
+    cohort: Cohort, names: Sequence[str], profiles: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pathway's score as a linear function of its features, and its reliability.
+
+    The features count by their correlation with the score. The reliability is the share of the
+    variance along that direction which stands above what independent features would give.
+    """
+    n = len(profiles)
+    unit = directions((profiles - profiles.mean(axis=0)).T).astype(np.float32) * n**0.5
+    linear, (strength, width) = np.zeros_like(unit), np.zeros((2, len(names)))
+    for name, assay in cohort.assays.items():
+        members = [
+            cohort.pathways.get(pathway, {}).get(name, np.empty(0, int)) for pathway in names
+        ]
+        read = np.isin(np.arange(len(assay.features)), np.concatenate(members))
+        columns, values, _ = _standardised(
+            Source(name, assay.values, read, len(read)), np.arange(n)
+        )
+        values, position = np.nan_to_num(values.T.copy(), copy=False), np.full(len(read), -1)
+        position[columns] = np.arange(len(columns))
+        for j, features in enumerate(members):
+            own = values[position[features][position[features] >= 0]]
+            loadings = own @ unit[j] / n
+            linear[j] += loadings @ own
+            strength[j] += loadings @ loadings
+            width[j] += len(own)
+    edge = np.square(1 + np.sqrt(width / n))
+    return directions(linear).T * n**0.5, (1 - edge / strength.clip(1e-9)).clip(_MIN_RELIABILITY)
