@@ -25,7 +25,7 @@ _PEAK, _WIDEST_PEAK, _SLOPE, _LONGEST_SLOPE = 1.25, 0.175, 4.0, 0.35
 """How far a peak reaches from its centre, and where the valley begins. Each is in SDs of the group,
 and then at most, as a share of the way to the other group."""
 
-_CHANCE_DEPTH, _CLEAR_DEPTH = 0.5, 3.0
+_CHANCE_DEPTH, _CLEAR_DEPTH = 0.5, 2.0
 _DRAWS_AT_ONCE, _ENOUGH_ABOVE = 20, 10
 
 
