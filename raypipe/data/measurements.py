@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from raypipe.config.kinds import KINDS
 from raypipe.config.study import AssayInput, Inputs
 from raypipe.data.annotation import spell
 from raypipe.data.clinical import Clinical
-from raypipe.data.samples import loose_keys
+from raypipe.data.samples import loose_keys, tissue_kinds
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
@@ -26,7 +27,8 @@ from raypipe.notes import listing, note
 _LEVELS = (
     "ratio [hm] [lm] normali[sz]ed", "ratio [hm] [lm]", "(max )?lfq",
     "reporter intensity corrected", "abundances? normali[sz]ed|normali[sz]ed abundances?",
-    "betas?", "m values?", "counts?|(num )?reads|unstranded", "tpm", "[fr]pkm( uq)?", "[cr]pm",
+    "betas?", "m values?", "(read )?counts?|(num )?reads|unstranded", "tpm", "[fr]pkm( uq)?",
+    "[cr]pm|per million( mirna mapped)?",
     "intensit(y|ies|ät|é|e|at)|intensidad|abundances?|quantity|signal|area|expr(ession|s)?", "ibaq",
     "log2? r( ratio)?|(log2? )?ratios?|values?|levels?|conc(entration)?|npx|log2|raw",
     "spectral counts?|spc", "z scores?",
@@ -45,8 +47,9 @@ _STATISTICS = (
 # The same, in words that may also be part of a sample's name:
 _SHORT_STATISTICS = "sd|sem?|stdev|cv|call|flags?|cov(erage)?|depth|qc|quality|length|baf|error"
 _QUALIFIERS = (
-    "avg|average|mean|normali[sz]ed|corrected|scaled|grouped|expected|est(imated)?|unique|razor"
-    "|total (?=spec|int|pep|count|read)|pg|protein|ms[12]|top3|peak|adj(usted)? (?=p)"
+    "avg|average|mean|normali[sz]ed|corrected|scaled|grouped|expected|est(imated)?|unique"
+    "|unshared|razor|total (?=spec|int|pep|count|read)|pg|protein|ms[12]|top3"
+    "|peak|adj(usted)? (?=p)"
 )
 _SUMMARY = (
     r"(row|grand|base|overall)?(means?|median|average|avg|sums?|total|var(iance)?|min|max)\w{0,10}"
@@ -68,7 +71,7 @@ _PATIENT_FACT = (
 )
 _SYMBOL = r"[A-Z][A-Z0-9-]+|[A-Z]\w*\d\w*"
 _PROBE_ROWS = 2_000
-_MIN_PEERS, _MIN_ROWS = 8, 20
+_MIN_PEERS, _MIN_ROWS, _MAX_MEASURES = 8, 20, 10
 
 
 def _spaced(pattern: str) -> str:
@@ -87,7 +90,7 @@ _HEADERS = (
     _SUFFIX.format(_SHORT),
     _PREFIX.format(_SHORT),
 )
-_CHANNEL, _SHORT_STATISTIC, _STATISTIC = range(len(_LEVELS), len(_LEVELS) + 3)
+_UNKNOWN, _CHANNEL, _SHORT_STATISTIC, _STATISTIC = range(len(_LEVELS), len(_LEVELS) + 4)
 
 
 def split_header(header: str) -> tuple[str, str]:
@@ -106,7 +109,7 @@ def preference(measure: str) -> tuple[int, int]:
     for rank, pattern in [*classes.items(), *enumerate(_LEVELS)]:
         if re.search(_spaced(pattern), measure, re.IGNORECASE):
             return rank, len(measure)
-    return (_SHORT_STATISTIC if measure else -1), len(measure)
+    return (_UNKNOWN if measure else -1), len(measure)
 
 
 def best_measure(measures: list[str], spec: AssayInput) -> str:
@@ -133,6 +136,12 @@ def sample_columns(
     # Two columns that the study knows as samples are not two measures of one.
     apart = table["known"].groupby(table["stem"]).transform("sum") > 1
     table.loc[apart, "stem"], table.loc[apart, "measure"] = table["typed"], ""
+    # Any words that recur beside the name of a measure's sample are another measure.
+    stems = table["stem"][(table["measure"] != "") & ~table["stem"].str.isdecimal()]
+    if len(stems):
+        bare = (table["measure"] == "") & ~table["known"] & ~table["typed"].isin(stems)
+        found = _recurring_words(table["typed"][bare], stems)
+        table.loc[found.index, ["stem", "measure"]] = found
     kept, chosen = _one_measure(name, spec, table, matrix.name)
     if len(rest := kept[kept["known"] | ~_is_annotation(kept)]):
         kept = rest
@@ -142,7 +151,11 @@ def sample_columns(
         audit.note("Dropped", note("about_assay", assay=name, finding=finding))
     if chosen:
         audit.note("Assays", note("measure_chosen", assay=name, values=chosen))
-    if not KINDS[spec.kind].binary and (strays := _strays(kept, matrix, shared)).any():
+    if (
+        spec.measure is None
+        and not KINDS[spec.kind].binary
+        and (strays := _strays(name, kept, matrix, shared)).any()
+    ):
         audit.warnings.append(note("stray_columns", assay=name, values=kept["typed"][strays]))
         kept = kept[~strays]
     if kept["stem"].equals(kept["typed"]) or not kept["stem"].is_unique or not kept["stem"].all():
@@ -152,6 +165,33 @@ def sample_columns(
         for part in ("stem", "typed")
     )
     return kept["stem" if by_stem > by_header or (chosen and by_stem == by_header) else "typed"]
+
+
+def _recurring_words(headers: pd.Series, stems: pd.Series | None = None) -> pd.DataFrame:
+    """Split headers into a ``stem`` and a ``measure``: words that start or end three or more.
+
+    The stem is one of `stems` or, without those, the stem or the whole of another header.
+    """
+    parts = [
+        (at, *pair)
+        for at, header in headers.items()
+        for gap in re.finditer(r"[\W_]+", header[:200])
+        for pair in permutations((header[: gap.start()], header[gap.end() :]))
+        if re.fullmatch(r"\D+", pair[1]) and re.search(r"[^\W\d_]", pair[0])
+    ]
+    found = pd.DataFrame(parts, columns=["at", "stem", "measure"]).set_index("at")
+    shared = found["stem"].isin(headers) | found["stem"].duplicated(keep=False)
+    found = found[shared if stems is None else found["stem"].isin(stems)]
+    found = found[found["measure"].map(found["measure"].value_counts()) >= 3]
+    return found[~found.index.duplicated()]
+
+
+def _several_measures(name: str, source: str, measures: Iterable[str]) -> InputError:
+    return InputError(
+        f"{source}: each sample has several columns ({listing(measures)}), and none is plainly the "
+        f"level. Give a table of levels, such as beta values, or name the one to read in "
+        f"`assays.{name}.measure`. If they are all samples, give them rows in the clinical table."
+    )
 
 
 def _one_measure(
@@ -176,12 +216,9 @@ def _one_measure(
     offered = table[(named | ~named.any()) & (paired | (ranks != -1))]
     measures = offered["measure"][offered["known"] if offered["known"].any() else slice(None)]
     best = best_measure(list(measures.unique()), spec)
-    if preference(best)[0] >= _CHANNEL:
-        raise InputError(
-            f"{source}: each sample has several columns ({listing(measures.unique())}), and none "
-            f"is plainly the level. Give a table of levels, such as beta values, or name the one "
-            f"to read in `assays.{name}.measure`."
-        )
+    unknown = [measure for measure in measures.unique() if preference(measure)[0] == _UNKNOWN]
+    if preference(best)[0] >= (_UNKNOWN if len(unknown) > 1 else _CHANNEL):
+        raise _several_measures(name, source, measures.unique())
     own = (table["measure"] == best) & (named | ~named.any())
     return table[own | (table["known"] & ~paired)], best
 
@@ -207,50 +244,58 @@ def _is_annotation(table: pd.DataFrame) -> pd.Series:
     numbered, measured = table["typed"].str.contains(r"\d"), table["measure"] != ""
     if numbered[~found].mean() > 0.5:  # Among names without numbers, SD may be someone's initials.
         found |= keys.str.fullmatch(_SUMMARY) & (~numbered | keys.str.contains("log2"))
-        if measured[~found].mean() > 0.5:
-            found |= ~measured & ~numbered
-    if (controls := table["stem"].map(label_key).str.fullmatch(_CONTROL)).mean() < 0.25:
-        found |= controls
+        if (share := measured[~found].mean()) > 0.5:
+            shapes = table["stem"].str.replace(r"[^\W_]+", "a", regex=True)
+            found |= ~measured & (~numbered | ((share > 0.9) & ~shapes.isin(shapes[measured])))
+    controls = keys.str.fullmatch(_CONTROL) | table["stem"].map(label_key).str.fullmatch(_CONTROL)
+    found |= controls & (controls.mean() < 0.25)
     return found
 
 
-def _strays(table: pd.DataFrame, matrix: Matrix, shared: pd.Index) -> pd.Series:
+def _strays(name: str, table: pd.DataFrame, matrix: Matrix, shared: pd.Index) -> pd.Series:
     """Tell which columns are unlike the samples both in their header and in their values."""
-    numbered = table["typed"].str.contains(r"\d")
-    worded = table["typed"].str.contains(r"[^\W\d_]{3} [^\W\d_]{3}")
-    # Words that extend the name of another column may stand for a second measure.
-    families = pd.Series("", table.index, object)
-    for pattern in (r"^(.*\d\w??)[\W_]+(\D+)$", r"^(?:(\D{2,})[\W_]+)(.*\d.*)$"):
-        parts = table["typed"].str.extract(pattern)
-        for stem, words in ((0, 1), (1, 0)):
-            families = families.mask(parts[stem].isin(table["stem"]), parts[words])
-    shapes = table["typed"].str.replace(r"[^\W_]+", "a", regex=True).where(numbered, "")
-    peers = (shapes == shapes[families == ""].mode().min()) & (families == "")
-    odd = ~peers & (~numbered | worded | (families != "")) & ~table["known"]
-    odd[odd] = ~loose_keys(table["typed"][odd]).isin(shared)
-    strays = pd.Series(False, table.index)
-    if odd.any() and peers.sum() >= _MIN_PEERS and len(matrix.rows) >= _MIN_ROWS:
-        rows = matrix.values[:: max(1, len(matrix.rows) // _PROBE_ROWS)]
-        unlike = _unlike(*(pd.DataFrame(rows[:, table.index[at]]) for at in (odd, peers)))
-        groups = families.where(families != "", table["typed"])[odd].to_numpy()
-        strays[odd] = (unlike.groupby(groups).transform("mean") > 0.8).to_numpy()
+    typed, strays = table["typed"], pd.Series(False, table.index)
+    if len(matrix.rows) < _MIN_ROWS or table["known"].all():
+        return strays
+    rows = matrix.values[:: max(1, len(matrix.rows) // _PROBE_ROWS)]
+
+    def unlike(suspects: pd.Index, peers: pd.Index, *, by_order: bool) -> pd.Series:
+        found = _unlike(pd.DataFrame(rows[:, suspects]), pd.DataFrame(rows[:, peers]), by_order)
+        return found.set_axis(suspects)
+
+    # Words beside a shared name may stand for a visit, a tissue or an unknown kind of measure.
+    words = _recurring_words(typed)
+    words = words[~table["known"][words.index] & (tissue_kinds(words["measure"]) == "")]
+    families = {word: part.index for word, part in words.groupby("measure")}
+    plain = typed.index[typed.isin(words["stem"])]
+    for word, own in families.items() if len(families) <= _MAX_MEASURES else ():
+        if len(plain):
+            strays[own] = unlike(own, plain, by_order=True).mean() > 0.8
+        elif unlike(own, families[min(families)], by_order=False).mean() > 0.8:
+            raise _several_measures(name, matrix.name, map(str, [min(families), word]))
+
+    numbered = typed.str.contains(r"\d")
+    shapes = typed.str.replace(r"[^\W_]+", "a", regex=True).where(numbered, "")
+    peers = (shapes == shapes[~strays].mode().min()) & ~strays
+    odd = ~peers & ~strays & (~numbered | typed.str.contains(r"[^\W\d_]{3} [^\W\d_]{3}"))
+    odd &= ~table["known"] & ~typed.isin(typed[odd][loose_keys(typed[odd]).isin(shared)])
+    if odd.any() and peers.sum() >= _MIN_PEERS:
+        strays[odd] = unlike(typed.index[odd], typed.index[peers], by_order=True).to_numpy()
     return strays
 
 
-def _unlike(suspects: pd.DataFrame, peers: pd.DataFrame) -> pd.Series:
-    """Tell which columns lie far outside the peers' level, spread or order of features."""
-    typical = peers.median(axis=1).rank()
-
-    def describe(columns: pd.DataFrame) -> pd.DataFrame:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # Constants
-            likeness = columns.rank().corrwith(typical)
-        return pd.DataFrame({"mean": columns.mean(), "sd": columns.std(), "likeness": likeness})
-
-    own, others = describe(suspects), describe(peers)
-    low, high, spread = others.min(), others.max(), others["sd"].median()
-    unlike = ~own["mean"].between(low["mean"] - 3 * spread, high["mean"] + 3 * spread)
-    unlike |= ~own["sd"].between(low["sd"] / 5, high["sd"] * 5)
-    return unlike | ((own["likeness"] < 0.3) & (others["likeness"].quantile(0.1) > 0.7))
+def _unlike(suspects: pd.DataFrame, peers: pd.DataFrame, by_order: bool) -> pd.Series:
+    """Tell which columns lie far outside the peers' level and spread, or order of features."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # About constants
+        means, spreads = peers.mean(), peers.std()
+        margin = 3 * spreads.median()
+        unlike = ~suspects.mean().between(means.min() - margin, means.max() + margin)
+        unlike |= ~suspects.std().between(spreads.min() / 5, spreads.max() * 5)
+        if by_order:
+            typical = peers.median(axis=1).rank()
+            own, others = (columns.rank().corrwith(typical) for columns in (suspects, peers))
+            unlike |= (own < 0.3) & (others.quantile(0.1) > 0.7)
+    return unlike
 
 
 def without_clinical_features(

@@ -29,13 +29,13 @@ FEATURE_HEADERS = (
     "gene", "genes", "pggenes", "ensemblid", "ensemblgeneid", "ensembl", "geneid", "entrezgeneid",
     "entrezid", "entrez", "locusid", "feature", "featureid", "protein", "majorityproteinids",
     "proteinids", "proteinid", "proteingroup", "pgproteingroups", "uniprot", "uniprotid",
-    "metabolite", "uniquename",
+    "geneaccessionnumber", "metabolite", "uniquename",
 )  # fmt: skip
 SAMPLE_HEADERS = (
     "sample", "sampleid", "samples", "samplename", "patient", "patientid", "subject", "subjectid",
     "caseid", "barcode", "tumorsamplebarcode",
 )  # fmt: skip
-_NEUTRAL_HEADERS = ("entitystableid", "id", "name", "", "unnamed0")
+_NEUTRAL_HEADERS = ("entitystableid", "accession", "id", "name", "", "unnamed0")
 # Columns whose "+" marks a row as a decoy or a contaminant, as MaxQuant writes them.
 _FLAGS = ("reverse", "potentialcontaminant", "contaminant", "onlyidentifiedbysite")
 # Headers of columns that describe a feature, as `label_key` spells them.
@@ -43,6 +43,7 @@ ANNOTATION = "|".join([
     *_FLAGS, "description|descriptor|cytoband|chr|chrom|chromosome|strand|genetype|biotype|mapinfo",
     "(gene|chrom|tx)?(start|end|stop)(pos|position|bp)?|(gene|protein|effective|sequence)?lengths?",
     "genomiccoordinate|transcriptids?|gccontent|(residual|global)?[pq]values?(after.*)?",
+    r"genedescription|checked|master|proteinfdrconfidence.*|call\d*|.*\d(call|detection)",
     "broadorfocal|amplitudethreshold|(widepeak|peak|region)limits",
     "peptidecounts.*|peptideisrazor|peptidesequences|(first)?protein(names?|descriptions?)",
     "fastaheaders|numberof[a-z]+|(razor)?(unique)?(peptides|sequencecoverage)|psms|aas|calcpi",

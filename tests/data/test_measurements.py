@@ -44,6 +44,10 @@ def read(ingest, table_of, write):
         ("{} MaxLFQ Intensity", ["{} Intensity", "{} Total Spectral Count"]),
         ("Abundances (Normalized): {}", ["Abundance: {}", "Abundances Count: {}"]),
         ("{}_expected_count", ["{}_TPM", "{}_FPKM"]),
+        ("{}_FPKM", ["{}_conf_lo", "{}_conf_hi"]),
+        ("{} Messwert", ["{} p-Wert"]),
+        ("{} Log Ratio", ["{} Unshared Log Ratio"]),
+        ("read_count_{}", ["reads_per_million_miRNA_mapped_{}"]),
         ("{}", ["{}_SD", "{} p-Wert"]),
     ],
 )
@@ -93,7 +97,7 @@ def test_a_column_about_the_features_is_no_sample(matrix, read, header):
     "samples",
     [
         [f"{group}_{i}" for group in ("CR", "SD", "PD") for i in range(4)],
-        [f"{group}_{i}" for group in ("Alpha", "Beta") for i in range(6)],
+        [f"{group}_{i}" for group, n in (("Alpha", 4), ("Beta", 8)) for i in range(n)],
         [f"P{i}_{visit}" for i in range(6) for visit in ("pre", "post")],
         [f"P{i}{repeat}" for i in range(6) for repeat in ("", "_rep")],
         [f"{row}{i}" for row in "LMNT" for i in range(3)],
@@ -111,6 +115,14 @@ def test_a_measure_leaves_the_name_where_the_clinical_table_has_none(matrix, ing
 
     assert read.cohort.samples == SAMPLES
     assert read.audit.spellings["P03_TPM"] == "P03"
+
+
+def test_unknown_words_over_columns_of_another_scale_are_refused(matrix, read):
+    table = named(matrix(), "{} Messwert").join(named(noise(matrix()), "{} Güte"))
+
+    with pytest.raises(InputError, match=r"several columns \(Güte, Messwert\)"):
+        read(table)
+    assert list(read(table, measure="Messwert").columns) == SAMPLES
 
 
 def test_a_short_word_that_ends_a_samples_name_is_no_measure(matrix, read):
