@@ -371,11 +371,8 @@ def _clinical_rows(
         for row in rows:
             own, typed = matrix.values[row], matrix.rows[row]
             equal = np.isclose(own[recorded.index], recorded, rtol=1e-3).sum() > 0.9 * len(recorded)
-            coded = (
-                key in declared
-                and (own % 1 == 0).any()
-                and 2 * len(np.unique(own)) <= min(len(own), 20)
-            )
+            few_values = 2 * len(np.unique(own)) <= min(len(own), 20) and (own % 1 == 0).any()
+            coded = named[row] and key in declared and few_values
             # A label may record the state of a gene that the assay measures too.
             gene = spell([typed])[0] in genes or (
                 traits.alterations and re.fullmatch(_SYMBOL, typed)

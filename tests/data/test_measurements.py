@@ -199,6 +199,15 @@ def test_clinical_values_copied_into_an_assay_are_not_features(matrix, ingest, f
     assert read.cohort.assays["expression"].features == list(matrix().index)
 
 
+def test_a_feature_that_shares_one_value_with_the_times_stays(matrix, ingest, facts):
+    values = matrix()
+    values.iloc[0] = [30, 0] * 6
+
+    read = ingest(values, clinical=facts, endpoints={"OS": {"time": "Überleben", "event": "E"}})
+
+    assert read.cohort.assays["expression"].features == list(values.index)
+
+
 def test_a_gene_whose_mutation_is_the_label_stays_a_feature(matrix, ingest):
     mutated = (matrix(["IDH1", "TP53", "ATRX"]) > 8).astype(int)
 
