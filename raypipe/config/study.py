@@ -103,62 +103,106 @@ class AssayInput(Section):
     """One assay's file, and overrides of what would be guessed from it."""
 
     path: File
+    """The assay's file, or its folder if it is a download from the GDC. In Python it may be a data
+    frame."""
     kind: Kind
+    """What was measured. It may be left out where the assay's name is itself a kind, such as
+    `expression`."""
     scale: Scale = "auto"
+    """What the values in the file are, which decides their transform. `auto` tells from the values,
+    and `none` takes them as given."""
     orientation: Literal["auto", "features_in_rows", "samples_in_rows"] = "auto"
+    """Whether the table's rows are features or samples. `auto` tells from the names, and refuses a
+    table whose names do not tell."""
     normalize: Literal["auto", "quantile", "none"] = "auto"
+    """How samples are made comparable. `auto` chooses by the kind and size of the assay, `quantile`
+    gives all samples one distribution, and `none` leaves them alone."""
     genome: Annotated[Genome, BeforeValidator(_genome)] | None = None
+    """The genome build of copy-number segments. By default their positions tell."""
     features: NamesOrFile = None
+    """The features to keep, as a list of names or a file with one on each line. By default all are
+    kept."""
     chip: File = None
+    """A CHIP file, or a table with columns of probes and genes, that gives each probe of an
+    expression array its gene."""
     sheet: Text | None = None
+    """The sheet to read from a workbook. By default it is the one with the assay's name, or the
+    only one with a table."""
     object: Text | None = None
+    """The object to read from an R workspace or list. By default it is the one with the assay's
+    name, or the only table of numbers."""
     measure: Text | None = None
+    """Which column to read where each sample has several, such as `iBAQ`. In a long table or a GDC
+    file, the column of values."""
     sample_sheet: File = None
+    """The sample sheet of a GDC download, if it is not in the download's folder."""
     layer: Text | None = None
+    """The layer of an h5ad file, or the assay of a Bioconductor container. By default the main
+    matrix is read."""
     modality: Text | None = None
+    """The part to read from an h5mu file, or from a long table that holds several assays. By
+    default it is the one with the assay's name."""
     sequenced: NamesOrFile = None
+    """The samples that were sequenced for mutations, as a list or a file. Those without a mutation
+    then count as wild type, not as unmeasured."""
     territory: Annotated[float, Field(gt=0)] | None = None
+    """How many megabases were sequenced. With it, the mutation burden is also given per
+    megabase."""
     variants: Literal["passed", "all"] = "passed"
+    """Which calls in a list of variants count: those that `passed` the caller's filters, or
+    `all`."""
     blank_samples: Literal["auto", "wild_type", "not_sequenced"] = "auto"
+    """What a sample with no mutation in a mutation matrix is. `auto` takes it as not sequenced only
+    where the other tumours have many."""
     unlisted: Literal["auto", "neutral", "missing"] = "auto"
+    """What a region that no copy-number segment covers is. `auto` takes it as neutral if the file
+    lists only gains and losses, and otherwise as missing."""
     panels: dict[Text, Texts] = Field(default_factory=dict)
+    """The genes that each sequencing panel covers, by the panel's name. A gene off a sample's panel
+    counts as unmeasured, not as wild type."""
     sample_panels: dict[Text, Text] = Field(default_factory=dict)
+    """The name of the panel that each sample was sequenced on, by the sample's name."""
 
 
 class EndpointInput(Section):
     """The clinical columns of a time-to-event outcome. Of several times, the first known counts."""
 
     time: Annotated[Texts, Field(min_length=1)]
+    """The clinical column with the time to the event or to the last follow-up. If several are
+    listed, each patient's first known value counts."""
     event: Text
+    """The clinical column that says whether the event happened: 1 or a word such as `Dead` if so,
+    and 0 or `Alive` if not."""
     entry: Text | None = None
+    """The clinical column with the time at which each patient came under observation, if that was
+    later than time zero (left truncation)."""
     unit: Literal["days", "weeks", "months", "years"] | None = None
+    """The unit of the times. It labels the figures, and tells whether `1,147` is a thousand days or
+    a fraction."""
 
 
 class SampleChoice(Section):
-    """Which samples to analyse.
-
-    Attributes
-    ----------
-    include, exclude
-        Names of samples or patients. Excluding a sample withdraws its patient.
-    skip
-        Samples to pass over, so that another of the same patient may count.
-    patient
-        The clinical column that names each sample's patient, or ``none``. By default its header
-        tells. One sample is kept for each patient.
-    normal
-        Whether to keep samples that the clinical table or their names mark as normal tissue.
-    tumours
-        Whether a patient's assays must all be of one tumour.
-    """
+    """Which samples to analyse."""
 
     include: Texts | None = None
+    """The samples or patients to keep. By default all are kept."""
     exclude: Texts = Field(default_factory=list)
+    """The samples or patients to withdraw. Naming one sample withdraws every sample of its
+    patient."""
     skip: Texts = Field(default_factory=list)
+    """Samples to pass over, such as a failed biopsy. Another sample of the same patient may then
+    count."""
     where: dict[Text, Texts] = Field(default_factory=dict)
+    """The values to keep, by clinical column, such as `{stage: [II, III]}`. A sample must match in
+    every column."""
     patient: Text | None = None
+    """The clinical column that names each sample's patient, so that one sample counts for each;
+    `none` counts every sample. By default a header such as `PATIENT_ID` tells."""
     normal: Literal["drop", "keep"] = "drop"
+    """Whether to keep the samples that a clinical column or their names mark as normal tissue."""
     tumours: Literal["one", "any"] = "one"
+    """With `one`, all assays of a patient must be of the same tumour. `any` also joins, say, the
+    RNA of a metastasis to the mutations of the primary."""
 
     @property
     def patient_column(self) -> str | None:
@@ -170,27 +214,60 @@ class AnnotationInput(Section):
     """The user's own reference tables, or the names of published ones."""
 
     genes: References = Field(default_factory=list)
+    """Gene tables or GTF files that give each symbol its IDs and position, or `hgnc` for the
+    published one."""
     probes: References = Field(default_factory=list)
+    """Tables that give each probe its genes and chromosome, or the name of a methylation array:
+    `27k`, `450k`, `epic` or `epicv2`."""
     mirna_targets: References = Field(default_factory=list)
+    """Tables of the genes that each miRNA regulates, or `mirtarbase`. They place miRNAs in
+    pathways."""
     network: References = Field(default_factory=list)
+    """Tables of pairs of interacting genes, or `string`. Only the smoothing of mutations uses
+    them."""
 
 
 class Inputs(Section):
     """What a study reads."""
 
     assays: Annotated[dict[Text, AssayInput], Field(min_length=1)]
+    """The molecular data, as a path or a group of options under each assay's name. This is the only
+    setting that a study needs."""
     clinical: Annotated[list[File], BeforeValidator(_listed)] = Field(default_factory=list)
+    """One table or several with a row for each sample or patient. Endpoints, covariates, labels and
+    batches are its columns."""
     samples: SampleChoice = SampleChoice()
+    """Which samples to analyse. By default that is one tumour for each patient, and no normal
+    tissue."""
     endpoints: dict[Text, EndpointInput] = Field(default_factory=dict)
+    """Time-to-event outcomes by name, such as `OS: {time: OS.time, event: OS}`. The first is the
+    primary one."""
     covariates: Texts = Field(default_factory=list)
+    """Clinical columns, such as age and stage, that the survival models adjust for."""
     labels: Texts = Field(default_factory=list)
+    """Clinical columns of known classes, such as published subtypes, to compare the clusters
+    with."""
     batch: Text | None = None
+    """The clinical column that names each sample's batch. Every assay but mutations is corrected
+    for it."""
     gene_sets: Annotated[Any, PlainValidator(_gene_sets), _Shown] = None
+    """The pathways to score: a GMT file, a mapping of names to genes, or `pid`, `hallmark` or
+    `reactome`. A method that needs pathways takes `pid` by default."""
     signatures: Annotated[Any, PlainValidator(_gene_sets), _Shown] = None
+    """Gene sets of your own to score in each subtype, given as for `gene_sets`. They do not shape
+    the subtypes."""
     clusters: File = None
+    """A table with each sample's cluster, to evaluate and explain in place of clusters that raypipe
+    finds."""
     annotation: AnnotationInput = AnnotationInput()
+    """The reference tables that link probes, miRNAs and IDs to genes. A published one is downloaded
+    if it is needed and none is given."""
     sex_chromosomes: Literal["exclude", "keep"] = "exclude"
+    """Whether features on X and Y may shape the subtypes. By default they do not, so that the
+    clusters do not simply follow sex."""
     max_features: Annotated[int, Field(ge=1)] = 25_000
+    """An assay with more features is cut to this many of the most variable. Mutations are never
+    cut."""
 
     @property
     def clinical_columns(self) -> list[str]:
@@ -294,6 +371,9 @@ class Study(Settings, Inputs):
     """What to read and how to analyse it."""
 
     calibration: Annotated[Literal["fit"] | File, Field(union_mode="left_to_right")] = None
+    """For `predict` only: gives each feature of the new samples the mean and spread that it has in
+    the training cohort. `fit` estimates that from the new samples, and a file is the
+    `calibration.tsv` of an earlier prediction."""
 
 
 def load_study(
