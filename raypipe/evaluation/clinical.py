@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from raypipe.data.cohort import Cohort, Outcomes
-from raypipe.data.gene_scores import MARKERS, MIN_MARKERS, activity_assays, best_scores
+from raypipe.data.cohort import Outcomes
 from raypipe.data.variables import (
     RARE,
     TECHNICAL,
@@ -17,6 +16,7 @@ from raypipe.data.variables import (
     words,
 )
 from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.evaluation.activity import score_markers
 from raypipe.evaluation.hazards import complete_cases, followed
 from raypipe.notes import note
 from raypipe.stats.group_tests import DRAWS, Test, anova, contingency
@@ -150,15 +150,12 @@ def confounders(subject: Subject, seed: int, supervised: str | None = None) -> F
 
     The label that `supervised` the clusters is none.
     """
-    suspects = [(kind, values, False) for kind, values in _recorded(subject)]
-    if all(kind != "purity" for kind, *_ in suspects):
-        suspects += _inferred(subject.cohort)
     table = family(
         (
             {"kind": kind, "variable": values.name, "descriptive": descriptive},
             compare(subject.clusters, values, seed),
         )
-        for kind, values, descriptive in suspects
+        for kind, values, descriptive in _suspects(subject)
         if values.name != supervised
     )
     if table.empty:
@@ -180,21 +177,20 @@ def confounders(subject: Subject, seed: int, supervised: str | None = None) -> F
     return Findings({"confounders": table}, {"confounders": summary}, warnings)
 
 
-def _inferred(cohort: Cohort) -> Iterator[tuple[str, pd.Series, bool]]:
-    """Yield each marker score's kind and values, and whether its assay shaped the clusters."""
-    if found := best_scores(cohort, activity_assays(cohort), MARKERS, MIN_MARKERS):
-        assay, scores = cohort.assays[found[0]], found[1]
-        for name, values in zip(scores.names, scores.values.T.astype(float), strict=True):
-            kind = "proliferation" if name == "proliferation" else "composition"
-            yield kind, pd.Series(values, name=f"{name} score"), bool(assay.discovery.any())
-
-
-def _recorded(subject: Subject) -> Iterator[tuple[str, pd.Series]]:
+def _suspects(subject: Subject) -> Iterator[tuple[str, pd.Series, bool]]:
+    """Yield each confounder's kind and values, and whether its assay shaped the clusters."""
+    cohort = subject.cohort
     gaps = (
         ("missingness", pd.Series(assay.measured, name=f"missingness of {name}"))
-        for name, assay in subject.cohort.assays.items()
+        for name, assay in cohort.assays.items()
     )
-    return recorded_confounders(subject.outcomes, subject.cohort.samples, gaps)
+    recorded = list(recorded_confounders(subject.outcomes, cohort.samples, gaps))
+    yield from ((kind, values, False) for kind, values in recorded)
+    if "purity" not in dict(recorded) and (scores := score_markers(cohort)):
+        shaped = bool(cohort.assays[scores.assay].discovery.any())
+        for name, values in zip(scores.names, scores.values.T.astype(float), strict=True):
+            kind = "proliferation" if name == "proliferation" else "composition"
+            yield kind, pd.Series(values, name=f"{name} score"), shaped
 
 
 def selection(subject: Subject, seed: int) -> Findings:

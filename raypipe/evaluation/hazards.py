@@ -1,6 +1,5 @@
 """Cox models of the scores and of the clusters, alone and beside the covariates."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -135,23 +134,11 @@ def ratios(fits: CoxFits) -> pd.DataFrame:
 
 
 def _joint_model(terms: pd.DataFrame, follow_up: FollowUp, endpoint: str) -> Findings:
-    # lifelines takes seconds to import, and many runs have no relevant score.
-    from lifelines import CoxPHFitter
-    from lifelines.exceptions import ConvergenceError, ConvergenceWarning
-
-    frame = pd.DataFrame(standardise(terms.to_numpy(float))).add_prefix("term")
-    frame = frame.assign(time=follow_up.time, event=follow_up.event)
-    entry = None if follow_up.entry is None else "entry"
-    if entry:
-        frame[entry] = follow_up.entry
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", ConvergenceWarning)
-            model = CoxPHFitter().fit(frame, "time", "event", entry_col=entry)
-    except (ConvergenceError, ConvergenceWarning):
-        return Findings(warnings=[note("joint_cox_diverged", endpoint=endpoint)])
     spread = terms.to_numpy(float).std(axis=0)
-    table = ratios(CoxFits(*np.array([model.params_, model.standard_errors_]) / spread))
+    fits = np.array(fit_cox(terms.to_numpy(float)[None] / spread, follow_up))[:, 0]
+    if not (fits[1] < _NO_ESTIMATE).all():
+        return Findings(warnings=[note("joint_cox_diverged", endpoint=endpoint)])
+    table = ratios(CoxFits(*fits / spread))
     table.insert(0, "term", terms.columns)
     return Findings({"cox_joint": table})
 

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
-from raypipe.data.gene_scores import GeneSets, activity_assays
 from raypipe.evaluation import LEVEL, q_values, splits
+from raypipe.evaluation.activity import GeneSets, activity_assays
 from raypipe.evaluation.features import MIN_SET_SIZE, strongest
 from raypipe.execution.work import Work
 from raypipe.stats.group_tests import fisher_greater

@@ -11,18 +11,18 @@ import numpy as np
 import pandas as pd
 
 from raypipe.data.cohort import Assay, Cohort
-from raypipe.data.gene_scores import GeneSets, activity_assays
 from raypipe.evaluation import LEVEL, q_values
-from raypipe.explanation.activity import differences
+from raypipe.evaluation.activity import GeneSets, activity_assays, differences
 from raypipe.stats.ranks import contrasts
 
 PER_SUBTYPE = 5
 PER_SOURCE = {"gene_set": 3, "marker_score": 3, "arm": 3, "mutation": 2, "feature": 3}
-COLUMNS = {"cluster": int, "rank": int} | dict.fromkeys(
-    ("source", "name", "gene", "assay", "direction"), object
+COLUMNS = (
+    {"cluster": int, "rank": int}
+    | dict.fromkeys(("source", "name", "gene", "assay", "direction"), object)
+    | {"n_genes": int, "effect": float, "share": float, "share_elsewhere": float}
+    | {"descriptive": bool}
 )
-COLUMNS |= {"n_genes": int, "effect": float, "share": float, "share_elsewhere": float}
-COLUMNS |= {"descriptive": bool}
 
 Tables = Mapping[str, pd.DataFrame]
 
@@ -108,8 +108,7 @@ def _alterations(cohort: Cohort, tables: Tables) -> Iterator[pd.DataFrame]:
     """Yield the arms and the mutated genes that are enriched in a cluster."""
     if "arm_tests" in tables:
         rows = tables["arm_tests"].query(f"q_value < {LEVEL}")
-        loci = {name: one.loci for name, one in cohort.assays.items() if one.loci is not None}
-        sizes = [(loci[name]["arm"] == arm).sum() for name, arm in rows[["assay", "arm"]].values]
+        sizes = [_genes_on(cohort.assays[a], arm) for a, arm in rows[["assay", "arm"]].to_numpy()]
         found = _of_shares(rows, cohort)
         yield found.assign(source="arm", name=rows["arm"], direction=rows["change"], n_genes=sizes)
     if "mutation_enrichment" in tables:
@@ -120,6 +119,15 @@ def _alterations(cohort: Cohort, tables: Tables) -> Iterator[pd.DataFrame]:
         rows = rows.merge(differs.rename(columns={"feature": "gene"}))
         found = _of_shares(rows, cohort)
         yield found.assign(source="mutation", name=rows["gene"], gene=rows["gene"], n_genes=1)
+
+
+def _genes_on(assay: Assay, arm: str) -> int:
+    """Count an arm's measured genes, which are none where the features are bins or bands."""
+    return (
+        0
+        if assay.loci is None
+        else int((assay.loci["arm"][assay.genes["feature"].unique()] == arm).sum())
+    )
 
 
 def _of_shares(rows: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:

@@ -7,20 +7,13 @@ import numpy as np
 import pandas as pd
 
 from raypipe.config import Settings
-from raypipe.data.gene_scores import activity_assays
+from raypipe.evaluation.activity import activity_assays, differences, gene_set_activity
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
-from raypipe.explanation.activity import (
-    differences,
-    gene_set_activity,
-    marker_scores,
-    signatures,
-)
-from raypipe.explanation.copy_number import copy_number
+from raypipe.explanation.alterations import copy_number, mutations
 from raypipe.explanation.differential import differential, gsea, split_markers
 from raypipe.explanation.explainer import Explainer, Inputs, Part, batches
 from raypipe.explanation.headlines import headlines
-from raypipe.explanation.mutations import mutations
 from raypipe.explanation.patients import margin_tables, ranked
 from raypipe.stats.ranks import leading
 from raypipe.stats.scaling import directions
@@ -214,16 +207,13 @@ def describe(inputs: Inputs, seed: int, work: Work) -> Findings:
         Findings({"differential": table}),
         gsea(cohort, table, sets, seed, work),
         split_markers(cohort, clustering.clusters),
-        gene_set_activity(cohort, clusters, seed),
-        marker_scores(cohort, clusters, seed),
+        gene_set_activity(cohort, clusters, own, seed),
     ]
-    if own:
-        parts.append(signatures(cohort, clusters, own, seed))
     for name, assay in cohort.assays.items():
         if assay.traits.binary:
             parts.append(mutations(cohort, name, clusters, seed, structured=structured))
         elif assay.traits.segmented:
-            parts.append(copy_number(name, assay, cohort.samples, clusters, seed))
+            parts.append(copy_number(cohort, name, clusters, seed))
     found = Findings.merge(parts)
     chosen = headlines(cohort, clusters, found.tables, sets, structured=structured)
     return replace(found, tables=found.tables | {"headlines": chosen})

@@ -7,9 +7,9 @@ from scipy import stats
 
 from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
-from raypipe.data.gene_scores import MARKERS
 from raypipe.data.ingest import read_study
 from raypipe.data.variables import confounder_kind, technical_columns
+from raypipe.evaluation.activity import MARKERS
 from raypipe.evaluation.clinical import clinical, confounders, selection
 from tests.evaluation.subjects import subject_of
 from tests.support.planted import clusters_of, cohort_of, follow_up, planted

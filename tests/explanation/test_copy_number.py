@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from raypipe.data.transforms import Recipe
-from raypipe.explanation.copy_number import copy_number
+from raypipe.explanation.alterations import copy_number
 from tests.support.planted import cohort_of
 
 CLUSTERS = np.repeat([1, 2], [25, 35])
@@ -29,8 +29,8 @@ def planted_calls():
 
 def described(values, scale="none", loci=LOCI):
     cohort = cohort_of(copy_number=values)
-    assay = replace(cohort.assays["copy_number"], loci=loci, recipe=Recipe(scale))
-    return copy_number("cn", assay, cohort.samples, CLUSTERS, 0)
+    cohort.assays["cn"] = replace(cohort.assays["copy_number"], loci=loci, recipe=Recipe(scale))
+    return copy_number(cohort, "cn", CLUSTERS, 0)
 
 
 @pytest.mark.parametrize("form", ["calls", "ratios", "ratios plus one", "copies"])

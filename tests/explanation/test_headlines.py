@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from raypipe.clustering.partition import Clustering
-from raypipe.data.gene_scores import MARKERS
+from raypipe.evaluation.activity import MARKERS
 from raypipe.execution.work import Work
 from raypipe.explanation.explainer import Inputs
 from raypipe.explanation.stage import describe

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from raypipe.explanation.mutations import mutations
+from raypipe.explanation.alterations import mutations
 from tests.support.planted import clusters_of, cohort_of
 
 CLUSTERS = np.repeat([1, 2, 3], [70, 50, 30])

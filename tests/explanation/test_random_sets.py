@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.stats import zscore
 
-from raypipe.explanation.activity import gene_set_activity, random_range
+from raypipe.evaluation.activity import gene_set_activity, random_range
 from tests.support.planted import cohort_of
 
 CLUSTERS = np.array([1, 2, 5])[np.arange(120) % 3]
@@ -46,7 +46,7 @@ def test_a_shift_in_a_third_of_all_genes_leaves_only_the_planted_set_far_outside
     sets = {f"S{i}": rng.choice(880, rng.integers(10, 60), replace=False) for i in range(300)}
     cohort = with_sets(values, sets | {"planted": range(880, 900)})
 
-    table = gene_set_activity(cohort, CLUSTERS, 0).tables["activity"].query("cluster == 1")
+    table = gene_set_activity(cohort, CLUSTERS, {}, 0).tables["activity"].query("cluster == 1")
 
     assert (table["difference"] > 0.5).mean() > 0.9
     assert outside(table).mean() < 0.1
@@ -59,4 +59,6 @@ def test_coexpressed_sets_that_ignore_the_clusters_lie_outside_one_time_in_twent
     values = rng.normal(size=(120, 3000)) + rng.normal(size=(120, 300)).repeat(10, axis=1)
     cohort = with_sets(values, {f"S{i}": range(10 * i, 10 * i + 10) for i in range(300)})
 
-    assert 0.02 < outside(gene_set_activity(cohort, CLUSTERS, 0).tables["activity"]).mean() < 0.09
+    assert (
+        0.02 < outside(gene_set_activity(cohort, CLUSTERS, {}, 0).tables["activity"]).mean() < 0.09
+    )

@@ -1,4 +1,8 @@
-"""Which genes and pathways are mutated more in one cluster, and whether burden explains it."""
+"""Which genes, pathways and chromosome arms are altered more often in one cluster than in the rest.
+
+Mutations are also tested at equal burden. Copy number leaves out the sex chromosomes, whose copies
+follow the patient's sex.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,18 +13,25 @@ from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.evaluation import LEVEL, MIN_GROUP, q_values
+from raypipe.notes import note
 from raypipe.stats.group_tests import (
     burden_strata,
     fisher_greater,
     kruskal_wallis,
     stratified_fisher,
 )
+from raypipe.stats.scaling import group_moments, moments, row_blocks
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
-MIN_MUTATED, MAX_GENES = 5, 500
+MIN_ALTERED, MAX_GENES = 5, 500
 ONCOPRINT_GENES, _ONCOPRINT_ENRICHED = 25, 15
 MIN_PATHWAY_GENES = 3
+THRESHOLD = 0.2
+"""The log2 ratio beyond which a locus is gained or lost. A call of ±1 lies beyond it too."""
+
+WINDOW = 5_000_000
+_AUTOSOMES = pd.Index([str(number) for number in range(1, 23)])
 
 
 class _Sequenced(NamedTuple):
@@ -37,8 +48,8 @@ def mutations(
 ) -> Findings:
     """Describe the clusters by one assay of mutations.
 
-    Clusters that are not `structured` are cut along whatever informed them, so a gene that did is
-    never called enriched in them.
+    Clusters that are not `structured` are cut along whatever informed them, so if this assay did,
+    no gene is called enriched in them.
     """
     assay, samples = cohort.assays[name], np.array(cohort.samples)
     rows = np.flatnonzero(assay.measured)
@@ -59,17 +70,15 @@ def mutations(
     }
     if assay.territory:
         # A matrix says only which genes are mutated, and a list also how often.
-        listed = None if assay.variants is None else assay.variants["sample"].value_counts()
-        variants = (
-            load if listed is None else listed.reindex(samples[rows], fill_value=0).to_numpy()
-        )
-        rates = pd.Series(variants / assay.territory, rows)
+        if assay.variants is not None:
+            load = assay.variants["sample"].value_counts().reindex(samples[rows], fill_value=0)
+        rates = pd.Series(np.asarray(load) / assay.territory, rows)
         tables["mutation_burden"]["per_megabase"] = rates
         tables["mutation_load"]["median_per_megabase"] = rates.groupby(groups).median().to_numpy()
     summary = {"load_p_value": kruskal_wallis(groups, burden[:, None], rng).p_value[0]}
 
     counts = mutated.sum(axis=0)
-    frequent = np.argsort(-counts, kind="stable")[: min(MAX_GENES, (counts >= MIN_MUTATED).sum())]
+    frequent = np.argsort(-counts, kind="stable")[: min(MAX_GENES, (counts >= MIN_ALTERED).sum())]
     if len(frequent):
         genes = _genes(assay, data, frequent)
         genes["enriched"] &= structured | ~genes["descriptive"]
@@ -79,7 +88,7 @@ def mutations(
         summary["descriptive"] = genes["descriptive"].any()
     if (pathways := _pathways(assay, data, cohort.gene_sets, rng)) is not None:
         differs = (pathways[["q_value", "burden_q_value"]] < LEVEL).all(axis=1) & structured
-        tables["pathway_burden"] = pathways
+        tables["pathway_burden"] = pathways.assign(descriptive=assay.discovery.any())
         summary["pathways"] = pathways["pathway"][differs].unique()
     found = Findings(tables).with_column("assay", name)
     return Findings(found.tables, {"mutations": {name: summary}})
@@ -99,27 +108,30 @@ def _genes(assay: Assay, data: _Sequenced, columns: np.ndarray) -> pd.DataFrame:
     marked, total = (np.tile(part.sum(axis=0), (shape[0], 1)) for part in (hits, members))
     hits, members = hits.reshape(marked.shape), members.reshape(marked.shape)
     a, n, m, everyone = (part.sum(axis=1) for part in (hits, members, marked, total))
-    p_values = fisher_greater(a, n, m, everyone)
     adjusted = stratified_fisher(a, marked, members, total)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        table = pd.DataFrame(
-            {
-                "gene": np.tile(np.array(assay.features)[columns], shape[0]),
-                "cluster": np.repeat(numbers, len(columns)),
-                "mutated": a,
-                "n": n,
-                "share": a / n,
-                "share_elsewhere": (m - a) / (everyone - n),
-                "odds_ratio": a * (everyone - n - m + a) / ((n - a) * (m - a)),
-                "p_value": p_values,
-                "q_value": q_values(p_values),
-                "burden_p_value": adjusted,
-                "burden_q_value": q_values(adjusted),
-            }
-        )
+    genes = np.tile(np.array(assay.features)[columns], shape[0])
+    about = {"gene": genes, "cluster": np.repeat(numbers, len(columns)), "mutated": a}
+    table = pd.DataFrame(about | _enrichment(a, n, m, everyone))
+    table = table.assign(burden_p_value=adjusted, burden_q_value=q_values(adjusted))
     table["enriched"] = (table[["q_value", "burden_q_value"]] < LEVEL).all(axis=1)
-    table["descriptive"] = np.tile(assay.discovery[columns], shape[0])
+    table["descriptive"] = assay.discovery.any()
     return table.sort_values("p_value", kind="stable")
+
+
+def _enrichment(
+    hits: np.ndarray, n: np.ndarray, marked: np.ndarray, total: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Set `hits` among a cluster's `n` against the `marked` among the `total`, as one family."""
+    p_values = fisher_greater(hits, n, marked, total)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return {
+            "n": n,
+            "share": hits / n,
+            "share_elsewhere": (marked - hits) / (total - n),
+            "odds_ratio": hits * (total - n - marked + hits) / ((n - hits) * (marked - hits)),
+            "p_value": p_values,
+            "q_value": q_values(p_values),
+        }
 
 
 def _oncoprint(
@@ -171,7 +183,7 @@ def _pathways(
     covered = (
         sizes - (data.uncovered @ sets.astype(np.float32))[large] if data.uncovered.any() else sizes
     )
-    tested = (sizes >= MIN_PATHWAY_GENES) & ((hits > 0).sum(axis=0) >= MIN_MUTATED)
+    tested = (sizes >= MIN_PATHWAY_GENES) & ((hits > 0).sum(axis=0) >= MIN_ALTERED)
     if not tested.any():
         return None
     shares = (hits / np.maximum(covered, 1))[:, tested]
@@ -208,3 +220,101 @@ def _top_genes(pairs: pd.DataFrame, counts: np.ndarray, numbers: np.ndarray) -> 
         names = {"index": "pathway", "gene": "top_gene", "share": "top_gene_share"}
         tables.append(top[list(names)].rename(columns=names).assign(cluster=number))
     return pd.concat(tables)
+
+
+def copy_number(cohort: Cohort, name: str, clusters: np.ndarray, seed: int) -> Findings:
+    """Describe the clusters by one assay of copy number."""
+    assay = cohort.assays[name]
+    if _is_standardised(assay):
+        return Findings(warnings=[note("copy_number_standardised", assay=name)])
+    unplaced = {"chr": "", "position": np.nan, "arm": ""}
+    loci = pd.DataFrame(unplaced, range(len(assay.features))) if assay.loci is None else assay.loci
+    chromosome = _AUTOSOMES.get_indexer(pd.Index(loci["chr"]))
+    on_autosome, calls = ~loci["chr"].isin(["X", "Y"]).to_numpy(), _calls(assay)
+    placed = (chromosome >= 0) & loci["position"].notna().to_numpy()
+    tables = {}
+    if 2 * placed.sum() > on_autosome.sum():
+        keys = pd.MultiIndex.from_arrays([chromosome, loci["position"] // WINDOW])[placed]
+        codes, windows = keys.factorize(sort=True)
+        by_region = _shares(calls[:, placed], codes)
+        tables["copy_number_frequency"] = _frequency(by_region, windows, clusters)
+        # Each window counts alike, so that regions rich in genes do not count for more.
+        gained, lost = (pd.DataFrame(shares).mean(axis=1).to_numpy() for shares in by_region)
+    elif on_autosome.any():
+        gained, lost = _shares(calls[:, on_autosome], np.zeros(on_autosome.sum(), int))[..., 0]
+    else:
+        return Findings()
+    altered = gained + lost
+    columns = {"sample": cohort.samples, "altered": altered, "gained": gained, "lost": lost}
+    tables["genome_altered"] = pd.DataFrame(columns)
+    if (on_arm := (chromosome >= 0) & (loci["arm"] != "").to_numpy()).any():
+        codes, arms = pd.factorize(loci["arm"][on_arm], sort=True)
+        tests = _arm_tests(_shares(calls[:, on_arm], codes), arms.to_numpy(), clusters)
+        tables["arm_tests"] = tests.assign(descriptive=assay.discovery.any())
+    known, p_value = ~np.isnan(altered), None
+    if len(np.unique(clusters[known])) > 1:
+        rng = generator(seed, "copy number", name)
+        (p_value,) = kruskal_wallis(clusters[known], altered[known, None], rng).p_value
+    summary = {"altered_p_value": p_value, "descriptive": assay.discovery.any()}
+    found = Findings(tables).with_column("assay", name)
+    return Findings(found.tables, {"copy_number": {name: summary}})
+
+
+def _is_standardised(assay: Assay) -> bool:
+    _, mean, variance = moments(assay.values)
+    unit = (np.abs(mean) < 0.1) & (np.abs(variance - 1) < 0.15)
+    return assay.recipe.scale == "zscore" or unit.mean() > 0.5
+
+
+def _calls(assay: Assay) -> np.ndarray:
+    """Return 1 for a gain, −1 for a loss, 0 for neither, and NaN for a gap."""
+    calls = assay.values.copy()
+    rows = np.flatnonzero(assay.measured)
+    if assay.recipe.scale == "copies":  # Absolute numbers, set against each tumour's ploidy.
+        calls[rows] -= np.nanmedian(calls[rows], axis=1, keepdims=True)
+    else:  # Ratios are neutral at 0, or at 1 where that was added before the logarithm.
+        calls -= np.round(np.nanmedian(calls[rows[:: len(rows) // 100 + 1]]))
+    for block in row_blocks(calls):
+        block[:] = np.sign(block) * (np.abs(block) > THRESHOLD)
+    return calls
+
+
+def _shares(calls: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """Return the share of each region that is gained and lost, ``(2, n_samples, n_regions)``."""
+    order = np.argsort(regions, kind="stable")
+    starts, calls = np.unique(regions[order], return_index=True)[1], calls[:, order]
+    seen, *changed = (
+        np.add.reduceat(flags, starts, axis=1, dtype=np.int32)
+        for flags in (~np.isnan(calls), calls > 0, calls < 0)
+    )
+    return np.array(changed) / np.where(seen > 0, seen, np.nan)
+
+
+def _frequency(shares: np.ndarray, windows: pd.MultiIndex, clusters: np.ndarray) -> pd.DataFrame:
+    numbers = np.unique(clusters)
+    gained, lost = (group_moments(part, clusters == numbers[:, None]) for part in shares)
+    table = {
+        "cluster": numbers.repeat(len(windows)),
+        "chromosome": np.tile(_AUTOSOMES[windows.get_level_values(0)], len(numbers)),
+        "position": np.tile((windows.get_level_values(1) + 0.5) * WINDOW, len(numbers)),
+        "gained": gained.mean.ravel(),
+        "lost": lost.mean.ravel(),
+    }
+    return pd.DataFrame(table)[gained.counts.ravel() > 0]
+
+
+def _arm_tests(shares: np.ndarray, arms: np.ndarray, clusters: np.ndarray) -> pd.DataFrame:
+    """Test whether most of an arm is gained, or lost, more often in a cluster than in the rest."""
+    numbers, shares = np.unique(clusters), np.hstack(list(shares))
+    members = (clusters == numbers[:, None]).astype(int)
+    hits, n = members @ (shares > 0.5), members @ ~np.isnan(shares)
+    marked, total = hits.sum(axis=0), n.sum(axis=0)
+    rows, columns = np.nonzero((marked >= MIN_ALTERED) & (n > 0) & (n < total))
+    table = {
+        "arm": np.tile(arms, 2)[columns],
+        "change": np.repeat(["gain", "loss"], len(arms))[columns],
+        "cluster": numbers[rows],
+        "altered": hits[rows, columns],
+        **_enrichment(hits[rows, columns], n[rows, columns], marked[columns], total[columns]),
+    }
+    return pd.DataFrame(table).sort_values("p_value", kind="stable")
