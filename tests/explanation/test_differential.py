@@ -121,6 +121,20 @@ def test_enrichment_scores_are_those_of_a_plain_running_sum(clusters):
     assert row["p_value"] == pytest.approx((null[null > 0] >= abs(row["es"])).mean(), abs=0.15)
 
 
+def test_genes_that_do_not_vary_take_no_part_in_the_ranking():
+    values = np.random.default_rng(0).normal(size=(20, 200))
+    values[CLUSTERS == 1, :6] += 5
+    values[:, 40:] = 0
+    cohort = cohort_of(expression=values)
+    genes = cohort.assays["expression"].features
+    sets = {"silent": genes[50:70], "planted": genes[:6] + genes[190:]}
+
+    found = gsea(cohort, differential(cohort, CLUSTERS), sets, 0, Work()).tables["gsea"]
+
+    assert found[["gene_set", "n_genes"]].values.tolist() == [["planted", 6]] * 3
+    assert found["es"][0] == pytest.approx(1)
+
+
 def test_markers_of_a_split_set_a_subgroup_against_its_siblings_alone():
     subgroups = np.repeat(["1", "2", "2.1.1", "2.1.2", "2.2"], [30, 2, 15, 15, 20])
     values = np.random.default_rng(0).normal(size=(82, 50))
