@@ -89,6 +89,8 @@ def main() -> None:
         found, seconds = cpu_timed(explain.run, *runs[0], Work())
         agreement = found.summary["explanation"]["agreement"]
         show("The whole stage", [{"seconds": seconds, "cosine_across_backgrounds": agreement}])
+        described = cpu_timed(explain.describe, runs[0][0], 0, Work())[1]
+        show("Of which the tests and gene-set scores", [{"seconds": described}])
         show("Two seeds", [across_seeds(*(Explainer(*run) for run in runs))])
 
 

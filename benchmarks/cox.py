@@ -52,7 +52,8 @@ def calibration(effect: float, seeds: int) -> dict[str, Any]:
         clinical = pd.DataFrame(covariates).add_prefix("c")
         endpoint = pd.DataFrame({"time": follow_up.time, "event": follow_up.event})
         outcomes = Outcomes(clinical, {"OS": endpoint}, list(clinical))
-        subject = Subject(Cohort([], {}), outcomes, pd.DataFrame(factors), np.empty(0), {})
+        clusters = 1 + (factors[:, 0] > 0)
+        subject = Subject(Cohort([], {}), outcomes, pd.DataFrame(factors), clusters, {})
         found.append(prognosis(subject, "OS", Settings(seed=seed), Work()).summary)
     table = pd.DataFrame(found)
     return {
@@ -60,6 +61,7 @@ def calibration(effect: float, seeds: int) -> dict[str, Any]:
         "seeds": seeds,
         "mean c-index": table["c_index"].mean(),
         "its standard error": table["c_index"].sem(),
+        "interval covers 0.5": np.mean([a <= 0.5 <= b for a, b in table["c_index_interval"]]),
         "gain above 0": np.mean([low > 0 for low, _ in table["c_index_gain_interval"]]),
         "first factor relevant": np.mean([0 in names for names in table["relevant_scores"]]),
         "any relevant": table["relevant_scores"].astype(bool).mean(),

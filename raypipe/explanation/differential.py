@@ -131,7 +131,8 @@ def gsea(cohort: Cohort, table: pd.DataFrame, sets: GeneSets, seed: int, work: W
         rows = table[(table["assay"] == name) & (table["gene"] != "")]
         statistics = rows.groupby(["gene", "cluster"])["statistic"].mean().unstack()
         # Constant genes have no rank, and a set of them would divide by a weight of 0.
-        statistics = statistics.where(statistics.abs() > 1e-9).dropna(how="all")
+        statistics = statistics.where(statistics.abs() > 1e-9)
+        statistics = statistics.dropna(axis=1, thresh=MIN_SET_SIZE + 1).dropna(how="all")
         known = set(statistics.index)
         measured = {title: sorted(known.intersection(genes)) for title, genes in sets.items()}
         sizes = range(MIN_SET_SIZE, min(MAX_SET_SIZE + 1, len(known)))
