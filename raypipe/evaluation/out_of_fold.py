@@ -138,7 +138,9 @@ def _assign(shared: tuple[Subject, Settings], rows: np.ndarray, device: str) -> 
     k = min(len(np.unique(subject.clusters)), len(rows) // 2)
     briefly = {"k": k, "permutations": 0, "protocol": "quick"}
     inputs = cluster.Inputs(fitted, cohort)
-    found = cluster.run(inputs, settings.model_copy(update=briefly), Work(InlineEngine(device)))
+    found = cluster.run_flat(
+        inputs, settings.model_copy(update=briefly), Work(InlineEngine(device))
+    )
     standard = pd.DataFrame(standardise(scores, rows), columns=fitted.scores.columns[1:])
     return _Assigned(
         standard.reindex(columns=subject.scores.columns, fill_value=0).to_numpy(float),

@@ -98,7 +98,7 @@ def _analyse(whole: Subject, name: str, settings: Settings, work: Work) -> Findi
         raise InputError("None of its features informs the subtypes.")
     embedding(settings.methods).check(cohort, None, settings)
     fitted = embed.embed(cohort, settings, work)
-    labels = cluster.run(cluster.Inputs(fitted, cohort), settings, work).labels
+    labels = cluster.run_flat(cluster.Inputs(fitted, cohort), settings, work).labels
     labels = carry_numbers(cohort.samples, labels, pd.Series(whole.clusters, whole.cohort.samples))
     outcomes, scores = whole.outcomes.subset(rows), fitted.scores.iloc[:, 1:]
     subject = Subject(cohort, outcomes, scores, labels, {len(set(labels)): labels}, fitted)

@@ -183,6 +183,9 @@ def _prediction(source: Source) -> Iterator[str]:
 
 
 def _evaluation(source: Source) -> Iterator[str]:
+    tables = ["proportional_hazards", "split_survival", "clinical_tests", "label_counts"]
+    tables += ["differential", "gsea", "activity", "marker_scores", "mutation_enrichment"]
+    tables += ["genome_altered", "arm_tests"]
     endpoints = source.summary.get("endpoints", {})
     if tested := [name for name, found in endpoints.items() if found.get("p_value") is not None]:
         draws = endpoints[tested[0]].get("permutations")
@@ -192,15 +195,9 @@ def _evaluation(source: Source) -> Iterator[str]:
         )
         if endpoints[tested[0]].get("cox_covariates"):
             yield f"Cox models were adjusted for {covariates(endpoints[tested[0]])}."
-    tests = {
-        "proportional_hazards": "Proportional hazards were checked on Schoenfeld residuals.",
-        "mutation_enrichment": "Mutations were compared by Fisher's exact test, and again allowing "
-        "for each tumour's burden.",
-        "clinical_tests": "Clinical variables were compared by χ² or exact tests and by analysis "
-        "of variance.",
-        "label_counts": "Agreement with known classes is the adjusted Rand index.",
-    }
-    yield from (sentence for table, sentence in tests.items() if source.has(table))
+    if any("c_index_scores" in found for found in endpoints.values()):
+        yield _say("c_index")
+    yield from (_say(table) for table in tables if source.has(table))
     if any("q_value" in table for table in source.tables.values()):
         yield "False discovery rates (q) were controlled within each family of tests [@fdr]."
 

@@ -3,13 +3,15 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from raypipe.clustering.partition import Assigner, directions, leading, split_margins
+from raypipe.clustering.partition import Assigner, split_margins
 from raypipe.embedding.deep_shap import FactorNetwork
 from raypipe.embedding.fusion import fit_fusion
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui.model import VAE
 from raypipe.embedding.pathme.attributions import PathwayNetworks
 from raypipe.embedding.pathme.encoder import PathwayEncoder
+from raypipe.stats.ranks import leading
+from raypipe.stats.scaling import directions
 from tests.support.plain_encoders import (
     deep_explainer,
     factor_module,

@@ -59,7 +59,7 @@ def discover(cohort: Cohort, outcomes: Outcomes, settings: Settings) -> Subject:
     """Embed and cluster."""
     guidance = Guidance(outcomes if settings.supervise else None)
     fitted = embed.embed(cohort, settings, Work(), guidance)
-    clusters = cluster.run(cluster.Inputs(fitted, cohort), settings, Work()).labels
+    clusters = cluster.run_flat(cluster.Inputs(fitted, cohort), settings, Work()).labels
     return Subject(cohort, outcomes, fitted.scores.iloc[:, 1:], clusters, {2: clusters}, fitted)
 
 
