@@ -37,7 +37,8 @@ from raypipe.pipeline.result import Result, classifier_of, load
 from raypipe.pipeline.runner import Plan, carry_out, require_usable
 from raypipe.pipeline.versions import add_version, is_current_and_whole, load_overridden, unchanged
 from raypipe.prediction import stage
-from raypipe.prediction.classifier import Classifier, from_bytes, to_bytes
+from raypipe.prediction.classifier import Classifier
+from raypipe.prediction.exported import from_bytes, to_bytes
 from raypipe.reporting.source import Source
 from raypipe.storage.artifacts import checksum
 from raypipe.storage.location import Location

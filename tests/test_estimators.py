@@ -1,3 +1,6 @@
+import doctest
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import raypipe
+from raypipe import estimators
 from raypipe.data.simulate import simulate
 from raypipe.errors import InputError
 from raypipe.estimators import ConsensusSNMF, Maui, PathME
@@ -60,3 +64,19 @@ def test_bad_input_is_explained():
         Maui().fit({"expression": pd.concat([X, X])})
     with pytest.raises(NotFittedError):
         Maui().predict(X)
+
+
+def test_every_estimator_and_method_has_an_example_that_runs():
+    methods = ["fit", "transform", "predict", "predict_proba", "get_feature_names_out"]
+    for estimator in (ConsensusSNMF, PathME, Maui):
+        assert {"Parameters", "Examples"} <= {*inspect.getdoc(estimator).splitlines()}
+        for method in filter(None, (getattr(estimator, name, None) for name in methods)):
+            assert {"Parameters", "Returns", "Examples"} <= {*inspect.getdoc(method).splitlines()}
+
+    examples = doctest.DocTestFinder().find(estimators)
+    runner, names = doctest.DocTestRunner(), dict(vars(estimators))
+    for example in sorted(examples, key=lambda example: not example.name.endswith(".fit")):
+        example.globs = names
+        runner.run(example, clear_globs=False)
+
+    assert runner.tries > 15 and not runner.failures

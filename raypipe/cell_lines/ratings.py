@@ -1,167 +1,108 @@
 """How much each cell line resembles the tumours, on the features that they share.
 
-No statistic of the other submitted samples is used, so a panel cannot be centred, and a change of
-platform lowers every correlation. Each sample therefore serves as its own control. Features that
-hardly vary between tumours are mostly common to all cells, so the sample's squared error e on them
-is put down to its platform. For values of variance v, that error costs e / 2v of correlation, and
-most of this is given back.
+No statistic of the other submitted samples is used, so a verdict does not depend on the panel. The
+tumours set the threshold: a line must be about as close to its nearest tumours as the least alike
+tumours are to each other, and closer where its stable features show that the platform costs little.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from raypipe.clustering.partition import leading
 from raypipe.data.cohort import Assay, Cohort, partners
 from raypipe.errors import InputError
-from raypipe.stats.ranks import match_quantiles, ranks
+from raypipe.notes import Note, note
+from raypipe.stats.ranks import leading, ranks
 from raypipe.stats.scaling import moments, row_blocks
 
 NEIGHBOURS = 5
-MIN_FEATURES = 30
-MIN_RESEMBLANCE = 0.5
-FORGIVEN = 0.75
-"""Not all of the platform's cost is given back, because some of that error is biology."""
+MIN_FEATURES, MIN_TELLING_FEATURES = 30, 100
+MIN_CONTROLS = 20
+LOWEST_THRESHOLD, USUAL_THRESHOLD = 2 / 3, 0.76
+"""The tumours' span sets the threshold if it lies between these. Otherwise it is the usual one."""
 
-THRESHOLD = 0.85
-TUMOURS_REJECTED = 0.01
-"""In a cohort so diverse that more of its own tumours would fail, the threshold is lowered."""
+_MIN_AGREEMENT = 0.65
+"""Where not even the stable features reach this score, a platform may hide any tissue."""
 
-_ERROR_LIMIT = 6
-"""In mean absolute errors, which for Gaussian errors is 4.8 standard deviations."""
-
-_CHANCE_DEVIATIONS = 3
-_MAX_CALIBRATION, _BLOCK = 500, 512
+_MIN_COMMON_PROFILE = 0.3
+_MAX_REFERENCE = 500
+_ABSOLUTE = 0.05
+"""An assay with a smaller share of negative values holds levels, not differences from a mean."""
 
 
 class Rating(NamedTuple):
-    """A verdict on each sample. A typical tumour has a score and a resemblance of 1.
+    """A verdict on each sample. A typical tumour has a score of 1.
 
     Attributes
     ----------
-    score
-        The resemblance with the platform's cost given back. A sample fits from `threshold` up.
-    correlation, resemblance
-        With the nearest tumours, and the same as a share of what tumours reach among themselves.
+    fit
+        Whether `score` reaches `threshold`, or null where the features cannot tell.
+    correlation
+        Spearman's, with the nearest tumours. `score` is this as a share of a typical tumour's.
     nearest
         The position of the most similar tumour.
     """
 
-    fit: np.ndarray
+    fit: pd.arrays.BooleanArray
     score: np.ndarray
-    threshold: float
+    threshold: np.ndarray
     correlation: np.ndarray
-    resemblance: np.ndarray
-    nearest: np.ndarray
-
-
-class _Comparison(NamedTuple):
-    correlation: np.ndarray
-    cost: np.ndarray
     nearest: np.ndarray
 
 
 def rate(samples: np.ndarray, tumours: np.ndarray) -> Rating:
     """Rate each row of `samples` against three or more `tumours`. NaN marks a gap in either."""
-    samples, tumours = on_scale_of(tumours, samples), on_scale_of(tumours, _filled(tumours))
+    _, mean, variance = moments(tumours)
+    tumours = np.where(np.isnan(tumours), mean, tumours)
+    stable = np.argsort(variance, kind="stable")[: len(variance) // 2]
     # Tumours are compared with the others only, and a few hundred fix the scale well enough.
-    some = np.arange(0, len(tumours), -(-len(tumours) // _MAX_CALIBRATION))
-    panel = _Panel(tumours)
-    own, theirs = panel.compare(tumours[some], themselves=some), panel.compare(samples)
-    typical = max(np.median(own.correlation), 0.01)
+    some = np.arange(0, len(tumours), -(-len(tumours) // _MAX_REFERENCE))
 
-    def corrected(comparison: _Comparison) -> np.ndarray:
-        cost = np.minimum(comparison.cost - np.median(own.cost), typical - comparison.correlation)
-        return (comparison.correlation + FORGIVEN * cost.clip(0)) / typical
+    def compare(features: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        own = spearman(tumours[some][:, features], tumours[:, features])
+        others = own[np.arange(len(tumours)) != some[:, None]].reshape(len(some), -1)
+        return others, spearman(samples[:, features], tumours[:, features])
 
-    lowest = np.quantile(corrected(own), TUMOURS_REJECTED)
-    threshold = float(lowest.clip(MIN_RESEMBLANCE, THRESHOLD))
-    chance = _CHANCE_DEVIATIONS / np.sqrt((~np.isnan(samples)).sum(axis=1).clip(1))
-    # Shuffled values would be put down to the platform, so some resemblance must be there as it is.
-    ceiling = threshold * theirs.correlation / np.maximum(MIN_RESEMBLANCE * typical, chance)
-    score = np.minimum(corrected(theirs), ceiling)
-    resemblance = theirs.correlation / typical
-    return Rating(score >= threshold, score, threshold, theirs[0], resemblance, theirs.nearest)
+    def closest(correlations: np.ndarray) -> np.ndarray:
+        nearest = leading(correlations, min(NEIGHBOURS, len(tumours) - 1))
+        return np.take_along_axis(correlations, nearest, axis=1).mean(axis=1)
+
+    pairs, found = compare(slice(None))
+    typical, correlation = max(np.median(closest(pairs)), 0.01), closest(found)
+    score, span = correlation / typical, np.quantile(pairs, 0.01) / typical
+    own_range = np.quantile(closest(pairs), 0.05) / typical
+    among_tumours, with_tumours = map(closest, compare(stable))
+    agreement = (with_tumours / max(np.median(among_tumours), 0.01)).clip(0, 1)
+
+    counts = (~np.isnan(samples)).sum(axis=1).clip(1)
+    least = span if LOWEST_THRESHOLD <= span <= USUAL_THRESHOLD else USUAL_THRESHOLD
+    # The variable features may lose twice what the platform costs the stable ones.
+    threshold = np.maximum(min(least, own_range), agreement**2 * own_range)
+    threshold[counts < MIN_TELLING_FEATURES] = own_range
+    above_chance = correlation > 3 / np.sqrt(counts)
+    fit = (score >= threshold) & above_chance
+    hidden = (np.maximum(agreement, score) < _MIN_AGREEMENT) | (counts < MIN_TELLING_FEATURES)
+    unknown = (hidden & above_chance & ~fit) | (np.median(pairs) < _MIN_COMMON_PROFILE)
+    verdict = pd.arrays.BooleanArray(fit, unknown)
+    return Rating(verdict, score, threshold, correlation, found.argmax(axis=1))
 
 
-def on_scale_of(tumours: np.ndarray, samples: np.ndarray) -> np.ndarray:
-    """Give each sample the tumours' mean distribution of values, in the sample's own order."""
-    quantiles = np.sort(_filled(tumours[~np.isnan(tumours).all(axis=1)]), axis=1).mean(axis=0)
-    return np.vstack(
-        [match_quantiles(rows, quantiles) for rows in row_blocks(samples)], dtype=float
-    )
+def spearman(samples: np.ndarray, tumours: np.ndarray) -> np.ndarray:
+    """Correlate the ranks of each sample with each complete tumour's, over the sample's features.
 
-
-def without_platform(samples: np.ndarray, tumours: np.ndarray) -> np.ndarray:
-    """Return what each sample, already on the tumours' scale, may show on their platform.
-
-    Noise pulls ranks towards the middle, which is undone. Each feature's deviation from the
-    tumours' mean is then shrunk to the share of it that is not the platform's error.
+    A tumour is ranked once, so with gaps the result is a close approximation. A flat row gives 0.
     """
-    _, centre, variance = moments(tumours)
-    level, deviations = centre - centre.mean(), samples - centre
-    slope = np.nansum(deviations * level, axis=1) / (~np.isnan(samples) @ level**2).clip(1e-12)
-    deviations -= slope[:, None] * level
-    error = _on_stable_features(deviations**2 - variance, variance).clip(0)
-    return centre + deviations * variance / (variance + error[:, None]).clip(1e-12)
-
-
-def _filled(tumours: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(tumours), moments(tumours).mean, tumours)
-
-
-def _on_stable_features(values: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Average each row, with weights that fall with the cube of the features' rank in variance."""
-    weights = (1 - (ranks(variance[None])[0] + 0.5) / len(variance)) ** 3
-    return np.nan_to_num(values) @ weights / (~np.isnan(values) @ weights).clip(1e-12)
-
-
-class _Panel:
-    """Complete tumours, against which samples are compared a block at a time."""
-
-    def __init__(self, tumours: np.ndarray) -> None:
-        self.tumours, self.variance = tumours, moments(tumours).variance
-        self.spread = max(tumours.var(), 1e-12)
-        self.centred = tumours - tumours.mean(axis=1, keepdims=True)
-        self.squares = np.vecdot(self.centred, self.centred)
-
-    def compare(self, samples: np.ndarray, themselves: np.ndarray | None = None) -> _Comparison:
-        """Compare each sample with its nearest tumours, but for the one that it is itself."""
-        blocks = [slice(start, start + _BLOCK) for start in range(0, len(samples), _BLOCK)]
-        found = [
-            self._block(samples[rows], None if themselves is None else themselves[rows])
-            for rows in blocks
-        ]
-        return _Comparison(*map(np.concatenate, zip(*found, strict=True)))
-
-    def _block(self, samples: np.ndarray, themselves: np.ndarray | None) -> _Comparison:
-        correlations = self._pearson(samples)
-        if themselves is not None:
-            correlations[np.arange(len(samples)), themselves] = -np.inf
-        nearest = leading(correlations, min(NEIGHBOURS, len(self.tumours) - 1))
-        errors = (samples - sum(self.tumours[rows] for rows in nearest.T) / nearest.shape[1]) ** 2
-        # A few features far off are a tissue's markers rather than its platform.
-        limit = _ERROR_LIMIT * _on_stable_features(np.sqrt(errors), self.variance)
-        errors = np.minimum(errors, limit[:, None] ** 2)
-        cost = _on_stable_features(errors, self.variance) / (2 * self.spread)
-        correlation = np.take_along_axis(correlations, nearest, axis=1).mean(axis=1)
-        return _Comparison(correlation, cost, nearest[:, 0])
-
-    def _pearson(self, samples: np.ndarray) -> np.ndarray:
-        """Correlate over the features that each sample has. A flat row gives 0."""
-        gaps = np.isnan(samples)
-        counts = (~gaps).sum(axis=1, keepdims=True).clip(1)
-        x = np.nan_to_num(samples - np.nansum(samples, axis=1, keepdims=True) / counts)
-        some = gaps.any(axis=0)
-        lacking, y = gaps[:, some].astype(float), self.centred[:, some].T
-        squares = self.squares - lacking @ y**2 - (lacking @ y) ** 2 / counts
-        return x @ self.centred.T / np.sqrt((np.vecdot(x, x)[:, None] * squares).clip(1e-12))
-
-
-_MIN_PATHWAY_FEATURES = 3
+    y = ranks(tumours).astype(float) - (tumours.shape[1] - 1) / 2
+    found = []
+    for block in row_blocks(samples):
+        gaps = np.isnan(block)
+        counts, some = (~gaps).sum(axis=1, keepdims=True).clip(1), gaps.any(axis=0)
+        x, lacking, their = np.nan_to_num(ranks(block) - (counts - 1) / 2), gaps[:, some], y.T[some]
+        squares = np.vecdot(y, y) - lacking @ their**2 - (lacking @ their) ** 2 / counts
+        found.append(x @ y.T / np.sqrt((np.vecdot(x, x)[:, None] * squares).clip(1e-12)))
+    return np.vstack(found)
 
 
 class Shared(NamedTuple):
@@ -218,36 +159,13 @@ def _pair(assay: Assay, partner: Assay) -> Shared:
     # What the lines' own `discovery` leaves out depends on the panel, so it is not consulted.
     positions = pd.Index(partner.features).get_indexer(assay.features)
     available = positions >= 0
-    if assay.kind == "mutations" and (available & assay.discovery).any():
+    if assay.traits.binary and (available & assay.discovery).any():
         # A list of mutations names a gene only if some line has one in it.
         available[:] = True
     columns = np.flatnonzero(available & assay.discovery)
     wild_type = np.where(partner.measured, 0, np.nan).astype(np.float32)[:, None]
     lines = np.where(positions[columns] >= 0, partner.values[:, positions[columns]], wild_type)
     return Shared(assay, partner, columns, assay.values[:, columns], lines)
-
-
-def narrowed(tumours: Cohort, shared: Mapping[str, Shared]) -> Cohort:
-    """Return the tumours with only the shared features open to discovery."""
-    assays = {
-        name: replace(
-            pair.assay,
-            values=pair.widen(pair.tumours),
-            discovery=np.isin(np.arange(len(pair.assay.features)), pair.columns),
-        )
-        for name, pair in shared.items()
-    }
-    pathways = {}
-    for pathway, members in tumours.pathways.items():
-        kept = {k: at[assays[k].discovery[at]] for k, at in members.items() if k in assays}
-        if sum(map(len, kept.values())) >= _MIN_PATHWAY_FEATURES:
-            pathways[pathway] = {name: at for name, at in kept.items() if len(at)}
-    return replace(tumours, assays=assays, pathways=pathways, network=None)
-
-
-PREFERENCE = ("expression", "protein", "mirna", "methylation", "other", "copy_number", "mutations")
-_ABSOLUTE = 0.05
-"""An assay with a smaller share of negative values holds levels, not differences from a mean."""
 
 
 def check_scales(shared: Mapping[str, Shared]) -> None:
@@ -269,15 +187,24 @@ def check_scales(shared: Mapping[str, Shared]) -> None:
             )
 
 
-def ratings(shared: Mapping[str, Shared], tumours: Cohort, lines: Cohort) -> pd.DataFrame:
-    """Rate each line on the first assay, in order of preference, of which it has enough."""
+def ratings(
+    shared: Mapping[str, Shared], tumours: Cohort, lines: Cohort, controls: np.ndarray | None = None
+) -> pd.DataFrame:
+    """Rate each line on the assay that best tells tissues apart, of those that it has enough of.
+
+    Lines that are known to come from other tissues, the `controls`, set the threshold instead of
+    the tumours if there are enough of them.
+    """
     tables = []
-    for name, pair in sorted(shared.items(), key=lambda item: PREFERENCE.index(item[1].assay.kind)):
+    for name, pair in sorted(shared.items(), key=lambda item: item[1].assay.traits.tissue_rank):
         rows = np.flatnonzero((~np.isnan(pair.lines)).sum(axis=1) >= MIN_FEATURES)
         known = np.flatnonzero(~np.isnan(pair.tumours).all(axis=1))
         if len(rows) and len(known) >= 3:
             rating = rate(pair.lines[rows], pair.tumours[known])
             table = pd.DataFrame(rating._asdict(), index=rows).assign(assay=name)
+            if controls is not None and controls[rows].sum() >= MIN_CONTROLS:
+                table["threshold"] = np.quantile(rating.score[controls[rows]], 0.95)
+                table["fit"] = (table["score"] > table["threshold"]).astype("boolean")
             tables.append(table.assign(nearest=np.array(tumours.samples)[known[rating.nearest]]))
     if not tables:
         raise InputError(
@@ -285,23 +212,18 @@ def ratings(shared: Mapping[str, Shared], tumours: Cohort, lines: Cohort) -> pd.
             "tumours. Check the lines' matrices for gaps."
         )
     table = pd.concat(tables).groupby(level=0).head(1).reindex(range(len(lines.samples)))
-    table["fit"] = table["fit"].eq(True)
-    return table.fillna({"score": 0.0}).rename(columns={"nearest": "nearest_tumour"})
+    table = table.fillna({"score": 0.0}).rename(columns={"nearest": "nearest_tumour"})
+    return table.assign(resemblance=table["score"])
 
 
-def cautions(shared: Mapping[str, Shared], table: pd.DataFrame) -> list[str]:
+def cautions(shared: Mapping[str, Shared], table: pd.DataFrame) -> list[Note]:
     """Return what limits the ratings in `table`."""
     warnings = []
     for name in table["assay"].dropna().unique():
-        assay = shared[name].assay
-        if assay.recipe.scale == "zscore":
-            warnings.append(
-                f"{name} is centred gene by gene, which removes what marks a tissue, so a line "
-                "from another tissue may pass. Uncentred values give a stricter verdict."
-            )
-        if assay.kind in ("mutations", "copy_number"):
-            warnings.append(
-                f"Some lines are rated on {name} alone, which says little about their tissue. "
-                "Expression gives a surer verdict."
-            )
+        if shared[name].assay.recipe.scale == "zscore":
+            warnings.append(note("lines_rated_on_centred", assay=name))
+        if shared[name].assay.traits.alterations:
+            warnings.append(note("lines_rated_on_alterations", assay=name))
+    if n := table["fit"].isna().sum():
+        warnings.append(note("lines_not_judged", n=n, n_samples=len(table), least=MIN_CONTROLS))
     return warnings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,30 +12,36 @@ from scipy.stats import binom
 
 from raypipe.cell_lines.ratings import (
     MIN_FEATURES,
+    NEIGHBOURS,
     Shared,
     cautions,
     check_scales,
-    narrowed,
-    on_scale_of,
     ratings,
     share,
-    without_platform,
 )
-from raypipe.clustering.partition import Assigner, Clustering, directions, fit_centroids
+from raypipe.clustering.partition import Clustering
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort, Outcomes
-from raypipe.data.transforms import ABUNDANCES
 from raypipe.embedding import stage as embed
-from raypipe.embedding.interface import Embedded, Embedding
-from raypipe.embedding.stage import METHODS, embedding
+from raypipe.embedding.interface import Embedded
+from raypipe.embedding.stage import embedding
 from raypipe.errors import InputError
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
+from raypipe.notes import Note, note
+from raypipe.stats.pca import principal_components
+from raypipe.stats.ranks import match_quantiles
+from raypipe.stats.scaling import LIMIT, directions, group_moments, moments, standardise
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings, Record
 
-MIN_COVERAGE = 0.5
-_MIN_PATHWAYS = 10
+SWEEP = np.arange(1, 21)
+DRAWS = 100
+CONTAMINANTS = 60
+MIN_LINES = NEIGHBOURS + 1
+MIN_AGREEMENT = 0.8
+_LOPSIDED = 0.001
+_MAP_COMPONENTS = 20
 
 
 class Assignment(NamedTuple):
@@ -50,75 +56,35 @@ class Assignment(NamedTuple):
     positions: np.ndarray
 
 
-def coverage(shared: Mapping[str, Shared], tumours: Cohort) -> float:
-    """Return the share of discovery features that the lines have, averaged over the assays."""
-    used = sum(bool(assay.discovery.any()) for assay in tumours.assays.values())
-    return sum(pair.coverage for pair in shared.values()) / used
-
-
 def assign(tumours: np.ndarray, clusters: np.ndarray, lines: np.ndarray) -> Assignment:
-    """Apply the cosine assigner to points, with centroids from the tumours' own."""
-    centroids = fit_centroids(tumours, clusters)
-    numbers, similarity = np.unique(clusters), directions(lines) @ centroids.T
+    """Give each line the subtype of the nearest centroid of tumours, by cosine."""
+    numbers = np.unique(clusters)
+    centroids = directions((clusters == numbers[:, None]) @ directions(tumours))
+    similarity = directions(lines) @ centroids.T
     recovered = numbers[(tumours @ centroids.T).argmax(axis=1)]
     margins = np.ptp(np.sort(similarity, axis=1)[:, -2:], axis=1)
     agreement, positions = float((recovered == clusters).mean()), np.vstack([tumours, lines])
     return Assignment(numbers[similarity.argmax(axis=1)], margins, agreement, positions)
 
 
-def subtypes(
-    shared: Mapping[str, Shared],
-    tumours: Cohort,
-    clusters: np.ndarray,
-    fitted: tuple[Mapping[str, Any], Assigner] | None,
-    settings: Settings,
-    work: Work,
-) -> Assignment:
-    """Embed tumours and lines through the shared features only.
-
-    With a run's `fitted` model and assigner they meet in the space that was clustered, and
-    otherwise in the profiles of a refit.
-    """
-    shared = {name: _on_one_scale(pair) for name, pair in shared.items()}
-    model, assigner = fitted or ({}, None)
-    if fitted is None:
-        cohort = narrowed(tumours, shared)
-        settings = plain(settings)
-        if len(cohort.pathways) < _MIN_PATHWAYS:
-            usable = [name for name in settings.methods if not METHODS[name].NEEDS_PATHWAYS]
-            settings = settings.model_copy(update={"method": usable or "pca"})
-        model = embedding(settings.methods).fit(cohort, settings, work).model
-
-    def placed(values: dict[str, np.ndarray]) -> np.ndarray:
-        profiles = embedding(settings.methods).transform(model, values).profiles
-        return profiles if assigner is None else assigner.coordinates(profiles)
-
-    seen = {name: pair.widen(pair.tumours) for name, pair in shared.items()}
-    new = {name: pair.widen(pair.lines) for name, pair in shared.items()}
-    return assign(placed(seen), clusters, placed(new))
-
-
-def plain(settings: Settings) -> Settings:
-    """Return settings for a fit on some of the features, with no outcomes and no network."""
-    limit = settings.maui.max_features
-    options = {
-        "search": "likelihood",
-        "smoothing": 0.0,
-        "max_features": limit if isinstance(limit, int) else None,
-    }
-    return settings.model_copy(
-        update={"maui": settings.maui.model_copy(update=options), "supervise": None}
-    )
-
-
-def _on_one_scale(pair: Shared) -> Shared:
-    """Abundances have no unit that carries over between platforms; other assays do."""
-    if pair.assay.kind not in ABUNDANCES or len(pair.columns) < MIN_FEATURES:
-        return pair
-    tumours, lines = (on_scale_of(pair.tumours, part) for part in (pair.tumours, pair.lines))
-    return pair._replace(
-        tumours=without_platform(tumours, tumours), lines=without_platform(lines, tumours)
-    )
+def subtypes(shared: Mapping[str, Shared], clusters: np.ndarray) -> Assignment:
+    """Compare lines and tumours on the shared features, weighted by how they mark subtypes."""
+    n, blocks = len(clusters), []
+    for pair in shared.values():
+        values = np.vstack([pair.tumours, pair.lines])
+        if pair.assay.traits.abundance and len(pair.columns) >= MIN_FEATURES:
+            # Only the order carries over between platforms, and noise pulls it to the middle.
+            values = match_quantiles(values, np.sort(moments(pair.tumours).mean))
+            centre = moments(values[:n]).mean
+            level, values = np.where(np.isnan(values), 0, centre - centre.mean()), values - centre
+            slope = np.nansum(values * level, axis=1) / np.vecdot(level, level).clip(1e-12)
+            values -= slope[:, None] * level
+        z = np.nan_to_num(standardise(values, slice(n))).clip(-LIMIT, LIMIT)
+        counts, means, _ = group_moments(z[:n], clusters == np.unique(clusters)[:, None])
+        blocks.append(z * np.sqrt((counts * means**2).sum(axis=0) / n))
+    points = np.hstack(blocks)
+    points = points @ principal_components(points[:n], _MAP_COMPONENTS + len(set(clusters))).axes
+    return assign(points[:n], clusters, points[n:])
 
 
 def foreign_lines(outcomes: Outcomes | None, settings: Settings) -> np.ndarray | None:
@@ -156,13 +122,17 @@ def embed_jointly(
     samples = [str(row) for row in range(len(first.tumours) + len(own))]
     assays = {name: replace(pair.assay, values=values[name]) for name, pair in shared.items()}
     maui = embedding("maui")
-    fit = maui.fit(Cohort(samples, assays), plain(settings), work)
+    # The lines have no outcomes and no network, and only some of the features.
+    limit = settings.maui.max_features if isinstance(settings.maui.max_features, int) else None
+    options = {"search": "likelihood", "smoothing": 0.0, "max_features": limit}
+    plain = {"maui": settings.maui.model_copy(update=options), "supervise": None}
+    fit = maui.fit(Cohort(samples, assays), settings.model_copy(update=plain), work)
     return maui.transform(fit.model, values)
 
 
 def _scaled(pair: Shared, own: np.ndarray) -> np.ndarray:
     """Return the tumours and the lines, each with mean 0 and the tumours' spread."""
-    if pair.assay.kind == "mutations":
+    if pair.assay.traits.binary:
         return np.vstack([pair.tumours, pair.lines])
     tumours, lines = pd.DataFrame(pair.tumours), pd.DataFrame(pair.lines)
     standard = (lines - lines[own].mean()) / lines[own].std().clip(1e-6)
@@ -177,15 +147,9 @@ def neighbour_rule(
     verdicts = pd.DataFrame({"fit": score > 0, "score": score})
     swept = closer.sum(axis=1) >= SWEEP[:, None]
     sweep = pd.DataFrame({"neighbours": SWEEP, "rejected": swept.mean(axis=1)})
-    warnings = [
-        "Under protocol: paper a line's verdict depends on which other lines were submitted, and "
-        "a small panel from the wrong tissue can pass. fit_alone holds the default verdict."
-    ]
+    warnings = [note("lines_depend_on_panel")]
     if foreign is None or not foreign.any():
-        warnings.append(
-            "No contaminants were drawn. Submit lines of other tissues too, and name the tumours' "
-            "tissue under match.origin."
-        )
+        warnings.append(note("no_contaminants_drawn"))
         return verdicts, Findings({"neighbour_sweep": sweep}, warnings=warnings)
     present, rejected = contaminant_draws(closer, foreign, generator(seed, "contaminants"))
     draws = pd.DataFrame({"draw": np.arange(len(present)) + 1})
@@ -196,12 +160,6 @@ def neighbour_rule(
     summary = {"contaminant_draws": draws.iloc[:, 1:].mean().to_dict()}
     tables = {"neighbour_sweep": sweep, "contaminant_draws": draws}
     return verdicts, Findings(tables, summary, warnings)
-
-
-NEIGHBOURS = 5
-SWEEP = np.arange(1, 21)
-DRAWS = 100
-CONTAMINANTS = 60
 
 
 def closer_lines(lines: np.ndarray, tumours: np.ndarray) -> np.ndarray:
@@ -237,11 +195,6 @@ def contaminant_draws(
     return present, present & (present @ closer.T.astype(float) >= NEIGHBOURS)
 
 
-MIN_LINES = NEIGHBOURS + 1
-MIN_AGREEMENT = 0.8
-_LOPSIDED = 0.001
-
-
 def check(
     tumours: Cohort,
     lines: Cohort,
@@ -250,11 +203,11 @@ def check(
 ) -> None:
     """Raise `InputError` if the lines cannot be matched to the tumours."""
     shared = share(tumours, lines)
+    if settings is not None:
+        foreign_lines(line_outcomes, settings)
     if settings is None or not settings.preset.published_matching:
         check_scales(shared)
-        return
-    foreign_lines(line_outcomes, settings)
-    if len(lines.samples) < MIN_LINES:
+    elif len(lines.samples) < MIN_LINES:
         raise InputError(
             f"protocol: paper needs at least {MIN_LINES} cell lines, as it rejects a line "
             "whose five neighbours are all lines. The default protocol rates even a single line."
@@ -265,7 +218,6 @@ class Inputs(NamedTuple):
     """The artifacts of the tumours' run, and the cell lines."""
 
     cohort: Cohort
-    embedding: Embedding
     clustering: Clustering
     lines: Cohort
     line_outcomes: Outcomes | None = None
@@ -285,10 +237,8 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Matching:
     tumours, lines, outcomes = inputs.cohort, inputs.lines, inputs.line_outcomes
     shared = share(tumours, lines)
     clusters = inputs.clustering.labels
-    covered = coverage(shared, tumours)
-    refitted = settings.preset.published_matching or covered < MIN_COVERAGE
+    foreign = foreign_lines(outcomes, settings)
     if settings.preset.published_matching:
-        foreign = foreign_lines(outcomes, settings)
         joint, n = embed_jointly(shared, foreign, settings, work), len(clusters)
         table, found = neighbour_rule(joint.scores[n:], joint.scores[:n], foreign, settings.seed)
         assignment = assign(joint.profiles[:n], clusters, joint.profiles[n:])
@@ -297,13 +247,13 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Matching:
             check_scales(shared)
             table["fit_alone"] = ratings(shared, tumours, lines)["fit"]
     else:
-        table = ratings(shared, tumours, lines)
+        table = ratings(shared, tumours, lines, foreign)
         found = Findings(warnings=cautions(shared, table))
-        own_fit = inputs.embedding.model, inputs.clustering.assigner
-        fitted = None if refitted else own_fit
-        assignment = subtypes(shared, tumours, clusters, fitted, settings, work)
+        assignment = subtypes(shared, clusters)
 
-    fit = table["fit"].to_numpy()
+    table["fit"] = table["fit"].astype("boolean")
+    fit, said = table["fit"].fillna(False).to_numpy(bool), inputs.clustering.findings.summary
+    used = sum(bool(assay.discovery.any()) for assay in tumours.assays.values())
     table = table.assign(
         sample=lines.samples,
         cluster=pd.Series(assignment.clusters, dtype="Int64").where(fit),
@@ -315,18 +265,20 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Matching:
         "n_samples": len(table),
         "k": len(numbers),
         "n_fit": fit.sum(),
+        "n_not_judged": table["fit"].isna().sum(),
         "lines_by_cluster": {
             str(cluster): (assignment.clusters[fit] == cluster).sum() for cluster in numbers
         },
         "tumours_by_cluster": dict(zip(map(str, numbers), sizes, strict=True)),
         "names": {str(number): name for number, name in settings.names.items()},
         "shared_features": {name: len(pair.columns) for name, pair in shared.items()},
-        "coverage": covered,
-        "refitted": refitted,
+        "coverage": sum(pair.coverage for pair in shared.values()) / used,
+        "refitted": settings.preset.published_matching,
+        **{key: said.get(key) for key in ("verdict", "verdict_text")},
         "tumour_agreement": assignment.tumour_agreement,
     }
     matches = table[first + [name for name in table if name not in first]]
-    own = Findings({"matches": matches}, summary, _warnings(fit, assignment, clusters))
+    own = Findings({"matches": matches}, summary, _warnings(table, assignment, clusters))
     return Matching(assignment.positions, clusters, Findings.merge([own, found]))
 
 
@@ -340,21 +292,15 @@ STAGE = Stage(
 )
 
 
-def _warnings(fit: np.ndarray, assignment: Assignment, clusters: np.ndarray) -> list[str]:
-    if not fit.any():
-        return ["No cell line resembles the tumours enough to be a model of them."]
+def _warnings(table: pd.DataFrame, assignment: Assignment, clusters: np.ndarray) -> list[Note]:
+    if not table["fit"].any():
+        return [note("no_line_fits")] if table["fit"].notna().all() else []
     warnings = []
     if (agreement := assignment.tumour_agreement) < MIN_AGREEMENT:
-        warnings.append(
-            f"The features that the lines share give only {agreement:.0%} of the tumours their own "
-            "subtype back, so the lines' subtypes are uncertain."
-        )
-    counts = np.bincount(assignment.clusters[fit])
-    expected = (clusters == counts.argmax()).mean()
+        warnings.append(note("line_subtypes_uncertain", agreement=agreement))
+    counts = table["cluster"].value_counts()
+    most, expected = counts.idxmax(), (clusters == counts.idxmax()).mean()
     if binom.sf(counts.max() - 1, counts.sum(), expected) < _LOPSIDED:
-        warnings.append(
-            f"{counts.max()} of the {counts.sum()} lines that fit fall in subtype "
-            f"{counts.argmax()}, which holds {expected:.0%} of the tumours. Culture and a change "
-            "of platform push all lines the same way, so confirm their subtypes with known markers."
-        )
+        facts = {"n": counts.max(), "n_fit": counts.sum(), "cluster": most, "share": expected}
+        warnings.append(note("lines_crowd_one_subtype", **facts))
     return warnings

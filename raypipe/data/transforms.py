@@ -12,7 +12,6 @@ from raypipe.notes import listing
 from raypipe.stats.ranks import match_quantiles
 from raypipe.stats.scaling import group_moments, moments, row_blocks
 
-ABUNDANCES = ("expression", "mirna", "protein")
 MIN_QUANTILE_FEATURES = 500
 MIN_DEPTH_FEATURES = 100
 MAX_QUANTILE_GAPS = 0.2

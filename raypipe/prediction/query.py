@@ -1,38 +1,41 @@
-"""Read query samples, and put them on the scale of the training cohort.
-
-It is the one step that looks at several samples. It is fitted once, to a cohort with about the
-training cohort's mix of subtypes, and saved as a table that then serves for single samples.
-"""
+"""Read query samples, and put each on the scale of the training cohort."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
+from raypipe.config.kinds import KINDS
 from raypipe.config.study import AssayInput, Inputs
 from raypipe.data.annotation import Annotation, namespace
 from raypipe.data.assays import gather
 from raypipe.data.clinical import Clinical
 from raypipe.data.cohort import Assay, Outcomes, partners
 from raypipe.data.features import name_rows, naming
-from raypipe.data.mutations import mask_panels
+from raypipe.data.measurements import without_clinical_features
+from raypipe.data.mutations import mask_panels, mask_unsequenced
 from raypipe.data.outcomes import build_outcomes
-from raypipe.data.readers import orient, read_assays
+from raypipe.data.readers import orient, read_assays, read_names
 from raypipe.data.samples import loose_keys
-from raypipe.data.scales import RANGES
+from raypipe.data.scales import LARGEST_LOG, RANGES, missing_codes
 from raypipe.data.selection import match_samples
-from raypipe.data.transforms import ABUNDANCES, BatchEffects, Recipe
+from raypipe.data.transforms import BatchEffects, Recipe
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
-from raypipe.io.files import Source
 from raypipe.io.matrix import Matrix
-from raypipe.io.tables import open_table, read_columns, to_numbers
-from raypipe.notes import listing
+from raypipe.notes import listing, note
 from raypipe.stats.ranks import match_quantiles
 from raypipe.stats.scaling import moments, row_blocks
+
+MIN_GROUP = 3
+"""No mean over fewer patients is kept, since it would be nearly one patient's measurement."""
+
+MIN_RANKED = 30
+AS_FITTED, RANKS = "as fitted", "ranks"
+_LINEAR, _AS_GIVEN = ("counts", "tpm", "linear"), ("log", "m", "zscore", "none")
 
 _KNOTS = 128
 
@@ -64,23 +67,24 @@ def by_rank(
     return values
 
 
-MIN_GROUP = 3
-"""No mean over fewer patients is kept, since it would be nearly one patient's measurement."""
-
-MIN_RANKED = 30
-AS_FITTED, RANKS = "as fitted", "ranks"
-_LINEAR, _AS_GIVEN = ("counts", "tpm", "linear"), ("log", "m", "zscore", "none")
-_CONVERTIBLE = {"methylation": ("beta", "percent", "m"), "copy_number": ("copies", "none")}
-_NEGATIVE_LEVELS = 0.1
-"""A sample with a smaller share of negative values holds levels, and no z-scores."""
-
-
 class Converted(NamedTuple):
-    """Samples on the fitted scale, how each was read, and whether no reading of it was credible."""
+    """Samples on the fitted scale.
+
+    Attributes
+    ----------
+    read_as, off_scale
+        How each was read, and whether no reading of it was credible.
+    relative
+        Whether each one's values lie around 0, as ratios and z-scores do.
+    centred
+        Whether each feature had been centred on these very samples.
+    """
 
     values: np.ndarray
     read_as: np.ndarray
     off_scale: np.ndarray
+    relative: np.ndarray
+    centred: bool
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ class FrozenAssay:
         The fewest values that a fitted sample had.
     farthest
         The largest of each of the fitted samples' `departures`.
+    aliases
+        The features' other names, from the tables that the run had.
     """
 
     kind: str
@@ -105,6 +111,7 @@ class FrozenAssay:
     sd: np.ndarray
     fewest: int
     farthest: np.ndarray
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, assay: Assay) -> Self:
@@ -118,20 +125,7 @@ class FrozenAssay:
             assay.kind, assay.features, assay.recipe, assay.batch, mean, sd, fewest, np.zeros(3)
         )
         distances = np.concatenate([frozen.departures(block) for block in row_blocks(assay.values)])
-        return replace(frozen, farthest=distances.max(axis=0))
-
-    def to_parts(self) -> dict[str, Any]:
-        """Return named arrays and JSON values."""
-        batch = {f"batch_{k}": v for k, v in vars(self.batch).items()} if self.batch else {}
-        return {**vars(self), "recipe": asdict(self.recipe), "batch": bool(batch), **batch}
-
-    @classmethod
-    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
-        """Invert `to_parts`."""
-        fields = {name: parts[name] for name in cls.__dataclass_fields__}
-        effects = (parts[f"batch_{name}"] for name in BatchEffects.__dataclass_fields__)
-        batch = BatchEffects(*effects) if parts["batch"] else None
-        return replace(cls(**fields), recipe=Recipe(**parts["recipe"]), batch=batch)
+        return replace(frozen, farthest=distances.max(axis=0), aliases=assay.aliases)
 
     def departures(self, values: np.ndarray) -> np.ndarray:
         """Return how far each sample is from the cohort in three ways, in features' SDs.
@@ -160,7 +154,6 @@ class FrozenAssay:
         *,
         scale: str = "auto",
         batches: np.ndarray | None = None,
-        ranked: bool = False,
     ) -> Converted:
         """Transform each sample as the fitted ones were, or else by what makes it comparable.
 
@@ -170,14 +163,14 @@ class FrozenAssay:
             All the features of the new samples, and the column of each of `features`, or -1.
         scale
             What the user states of `raw`.
-        ranked
-            Read abundances by their ranks even where their scale looks right.
         """
+        if self.recipe.zeros_undetected:
+            raw = np.where(raw == 0, np.float32(np.nan), raw)
         known = _picked(raw, positions)
         counts = (~np.isnan(known)).sum(axis=1)
         read_as, plain = np.full(len(raw), AS_FITTED, object), np.zeros(len(raw), bool)
         if self.recipe.scale == "binary":
-            return Converted(self.recipe.apply(known), read_as, plain)
+            return Converted(self.recipe.apply(known), read_as, plain, plain, False)
 
         def corrected(values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
             if self.batch is None or batches is None:
@@ -203,22 +196,31 @@ class FrozenAssay:
             )
             for other in self._other_scales(scale):
                 rows = np.flatnonzero(best > 1)
-                recipe = Recipe(other, centred=self.recipe.centred)
+                recipe = Recipe(other, centred=self.recipe.centred, reference=self.recipe.reference)
                 tried, valid = self._applied(recipe, known[rows], whole[rows])
                 distance = np.where(valid, self._distance(corrected(tried, rows)), np.inf)
                 rows, tried, distance = (a[distance < best[rows]] for a in (rows, tried, distance))
                 values[rows], best[rows], read_as[rows] = tried, distance, other
-            rankable = (counts >= MIN_RANKED) & (self.kind in ABUNDANCES)
-            settled = (best <= 1) & ~(rankable & ranked)
+            rankable = (counts >= MIN_RANKED) & KINDS[self.kind].abundance
+            settled = best <= 1
         if (rows := np.flatnonzero(rankable & ~settled & (counts > 0))).size:
-            quantiles = [] if self._was_cut else self.recipe.quantiles
-            values[rows] = corrected(by_rank(known[rows], self.mean, self.sd, quantiles), rows)
+            values[rows] = corrected(self.by_rank(known[rows]), rows)
             read_as[rows] = RANKS
         off_scale = ~settled & ~rankable
+        _, level, variance = moments(known.T)
+        relative = level**2 < variance / 2
         if self.recipe.scale == "zscore" and np.median(self.mean - self.sd) < 0:
-            levels = (counts >= MIN_RANKED) & ((known < 0).sum(axis=1) < _NEGATIVE_LEVELS * counts)
+            levels = (counts >= MIN_RANKED) & ~relative
             off_scale |= levels & (~settled | bool(self.recipe.quantiles))
-        return Converted(values, read_as, off_scale & (counts > 0))
+            # Ranks would hide that ratios and z-scores differ in their spread.
+            spread = np.sqrt(variance / np.mean(self.sd**2)).clip(1e-6)
+            off_scale |= (counts >= MIN_RANKED) & (np.abs(np.log(spread)) > np.log(3))
+        centred = not KINDS[self.kind].alterations and _centred_on_itself(known)
+        return Converted(values, read_as, off_scale & (counts > 0), relative, centred)
+
+    def by_rank(self, values: np.ndarray) -> np.ndarray:
+        """Give each sample the cohort's distribution over the features that it has."""
+        return by_rank(values, self.mean, self.sd, [] if self._was_cut else self.recipe.quantiles)
 
     @property
     def _was_cut(self) -> bool:
@@ -229,7 +231,7 @@ class FrozenAssay:
 
     def _other_scales(self, stated: str) -> list[str]:
         """Return the scales that a plain formula takes to the one that the recipe ends on."""
-        scales = _CONVERTIBLE.get(self.kind, ("linear", "log"))
+        scales = KINDS[self.kind].scales
         if self.recipe.scale not in (*scales, *_LINEAR):
             return []
         return [scale for scale in scales if _alike(stated, scale)]
@@ -243,6 +245,10 @@ class FrozenAssay:
         """
         least, most = RANGES.get(recipe.scale, (-np.inf, np.inf))
         valid = np.asarray(~((raw < least) | (raw > most)).any(axis=1))
+        if recipe.scale in _LINEAR and raw.shape[1] == len(self.mean):
+            # Scaled to a common depth, log values could pass for counts.
+            large = (raw[:, self.mean > np.log2(LARGEST_LOG)] > 0).sum(axis=1) >= MIN_RANKED
+            valid &= ~large | (raw > LARGEST_LOG).any(axis=1)
         raw = raw.clip(least, most)
         if whole.all():
             return recipe.apply(raw), valid
@@ -261,6 +267,17 @@ class FrozenAssay:
             if recipe.centred:
                 values[~whole] += (seen @ self.mean / seen.sum(axis=1).clip(1))[:, None]
         return values, valid
+
+
+def _centred_on_itself(values: np.ndarray) -> bool:
+    """Tell whether the features' means or medians are nearer 0 than sampling would leave them."""
+    counts, mean, variance = moments(values)
+    if not (varied := (counts > 2) & (variance > 0)).any():
+        return False
+    errors = np.abs(mean[varied]) * np.sqrt(counts[varied] / variance[varied])
+    above, below = ((side * values > 0).sum(axis=0)[varied] for side in (1, -1))
+    halved = (np.abs(above - below) <= 1) & (below > 0)
+    return bool(np.median(errors) < 0.2 or halved.mean() > 0.95)
 
 
 def _picked(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -290,9 +307,7 @@ class QuerySamples:
         return pd.DataFrame({"sample": self.samples, **has})
 
 
-def read_query_samples(
-    study: Inputs, frozen: Mapping[str, FrozenAssay], *, ranked: bool = False
-) -> QuerySamples:
+def read_query_samples(study: Inputs, frozen: Mapping[str, FrozenAssay]) -> QuerySamples:
     """Read the assays of `study` that the fitted cohort had, or raise `InputError`."""
     kinds = {name: assay.kind for name, assay in frozen.items()}
     pairs = partners(kinds, {name: spec.kind for name, spec in study.assays.items()})
@@ -303,22 +318,28 @@ def read_query_samples(
         )
     audit = Audit()
     audit.warnings += [
-        f"The classifier does not read {name}."
+        note("assay_not_classified", assay=name)
         for name in study.assays
         if name not in pairs.values()
     ]
     study = study.model_copy(update={"assays": {n: study.assays[n] for n in pairs.values()}})
     annotation, clinical = Annotation(study.annotation, audit), Clinical(study.clinical, audit)
     by_gene = any(
-        assay.kind == "copy_number"
+        KINDS[assay.kind].segmented
         and naming(assay.kind, pd.Index(assay.features), annotation) == "gene"
         for assay in frozen.values()
     )
     matrices = read_assays(study, annotation, audit, needs_genes=by_gene)
     for name, own in pairs.items():
-        matrices[own] = _oriented(matrices[own], frozen[name].features)
+        matrices[own] = _oriented(matrices[own], frozen[name])
     matrices = orient(matrices, annotation.genes.names, clinical.possible_names)
+    for own, spec in study.assays.items():
+        if KINDS[spec.kind].binary:
+            mask_unsequenced(own, spec, read_names(spec.sequenced, audit), matrices[own], audit)
     columns, table = match_samples(study, matrices, clinical, audit, every_assay=False)
+    matrices, table = without_clinical_features(
+        study, matrices, columns, clinical, table, annotation.genes.names, audit
+    )
     batches = _batches(study, clinical, table, {name: frozen[name] for name in pairs}, audit)
 
     assays = {}
@@ -331,19 +352,18 @@ def read_query_samples(
             everyone = np.full((len(at), raw.shape[1]), np.nan, np.float32)
             everyone[at.notna()] = raw
             raw = everyone
-        assays[name] = frozen[name].convert(
-            raw, positions, scale=spec.scale, batches=batches, ranked=ranked
-        )
+        assays[name] = frozen[name].convert(raw, positions, scale=spec.scale, batches=batches)
     outcomes = build_outcomes(study, clinical, table, audit)
     return QuerySamples(table.index.tolist(), assays, outcomes, audit)
 
 
-def _oriented(matrix: Matrix, features: list[str]) -> Matrix:
+def _oriented(matrix: Matrix, frozen: FrozenAssay) -> Matrix:
     """Settle the orientation by the fitted features, which works for a single sample too."""
     if matrix.features_in_rows is not None:
         return matrix
-    rows, columns = (axis.isin(features).sum() for axis in (matrix.rows, matrix.columns))
-    if max(rows, columns) < len(features) / 10 or rows == columns:
+    names = [*frozen.features, *frozen.aliases]
+    rows, columns = (axis.isin(names).sum() for axis in (matrix.rows, matrix.columns))
+    if max(rows, columns) < min(len(frozen.features) / 10, MIN_RANKED) or rows == columns:
         return matrix
     return replace(matrix, features_in_rows=bool(rows > columns))
 
@@ -358,7 +378,7 @@ def _batches(
     fitted = sorted({name for one in frozen.values() if one.batch for name in one.batch.names})
     if not fitted:
         if study.batch:
-            audit.warnings.append("The run corrected for no batches, so `batch` is not used.")
+            audit.warnings.append(note("run_had_no_batches"))
         return None
     names = pd.Series("", table.index, object)
     if study.batch:
@@ -367,10 +387,7 @@ def _batches(
         loose = loose_keys(names).map(dict(zip(loose_keys(fitted), fitted, strict=True)))
         names = names.where(names.isin(fitted), loose.to_numpy())
     if (strangers := ~names.isin(fitted)).any():
-        audit.warnings.append(
-            f"The run corrected for the batches {listing(fitted)}. {strangers.sum():,} "
-            "sample(s) are in none of them by the study's `batch`, and are not corrected."
-        )
+        audit.warnings.append(note("batch_not_fitted", values=fitted, n=strangers.sum()))
     return names.fillna("").to_numpy(str)
 
 
@@ -388,11 +405,13 @@ def _values(
     audit: Audit,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return an assay's raw values, and the column of each fitted feature or -1."""
-    fitted, mutations = pd.Series(frozen.features), spec.kind == "mutations"
+    fitted, mutations = pd.Series(frozen.features), KINDS[spec.kind].binary
     what = naming(spec.kind, matrix.rows, annotation)
 
     def named() -> tuple[pd.Series, pd.Series]:
         names = name_rows(name, spec, matrix, what, annotation, audit)
+        if what == "gene" and frozen.aliases:
+            names = names.where(names.isin(fitted), names.map(frozen.aliases).fillna(names))
         if what != "gene" or (found := fitted.isin(names)).all():
             return names, fitted
         # The run may have had another gene table, or none.
@@ -411,77 +430,11 @@ def _values(
         matrix = replace(matrix, rows=matrix.rows.append(pd.Index(absent)), values=values)
     mask_panels(matrix, spec.panels, spec.sample_panels, audit)
     features, values = gather(matrix.values, names, columns, any_of=mutations)
+    values[np.isin(values, missing_codes(values, spec.kind) if values.size else [])] = np.nan
     positions = pd.Index(features).get_indexer(pd.Index(wanted))
-    found = f"{name}: {(positions >= 0).sum():,} of the {len(fitted):,} fitted features were found."
+    found = note("features_found", assay=name, n=(positions >= 0).sum(), n_features=len(fitted))
     audit.note("Assays", found)
-    if (positions >= 0).mean() < 0.1:
-        audit.warnings.append(
-            f"{found} The run has {listing(fitted, 2)}, and this study {listing(features, 2)}. If "
-            "they are named in different ways, give the run's tables under `annotation`."
-        )
+    if (positions >= 0).sum() < min(MIN_RANKED, len(fitted) / 10):
+        examples = {"fitted": frozen.features[:2], "given": features[:2]}
+        audit.warnings.append(note("few_features_found", finding=found, **examples))
     return values, positions
-
-
-MIN_SAMPLES = 20
-_COLUMNS = ["assay", "feature", "gain", "shift", "classifier"]
-
-
-def fit_calibration(
-    frozen: Mapping[str, FrozenAssay], assays: Mapping[str, Converted], classifier: str
-) -> pd.DataFrame:
-    """Return what gives each feature the training cohort's mean and spread."""
-    tables = []
-    for name in (name for name in assays if frozen[name].recipe.scale != "binary"):
-        (counts, mean, variance), fitted = moments(assays[name].values), frozen[name]
-        if counts.max() < MIN_SAMPLES:
-            raise InputError(
-                f"`calibration: fit` needs {MIN_SAMPLES} samples of {name}, and the study has "
-                f"{counts.max():.0f}. Give the calibration.tsv that a larger cohort from the same "
-                "platform saved, or leave out `calibration`."
-            )
-        usable = (counts >= MIN_SAMPLES) & (variance > 1e-8)
-        gain = fitted.sd[usable] / np.sqrt(variance[usable])
-        features = np.array(fitted.features, object)[usable]
-        columns = name, features, gain, fitted.mean[usable] - gain * mean[usable], classifier
-        tables.append(pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True))))
-    if not tables:
-        raise InputError("Mutations need no calibration. Leave out `calibration`.")
-    return pd.concat(tables, ignore_index=True)
-
-
-def read_calibration(source: Source, classifier: str) -> pd.DataFrame:
-    """Return a saved calibration, if it was fitted for this classifier."""
-    with open_table(source) as file:
-        table = read_columns(file, {name: [name] for name in _COLUMNS}, required=_COLUMNS)
-    table = table.assign(**{name: to_numbers(table[name], file.name) for name in ("gain", "shift")})
-    if (table["classifier"] != classifier).any():
-        raise InputError(
-            f"{file.name} was fitted for the classifier {listing(table['classifier'].unique())}, "
-            f"and this is {classifier}. Fit it again with `calibration: fit`."
-        )
-    if table.duplicated(["assay", "feature"]).any() or not np.isfinite(
-        table[["gain", "shift"]]
-    ).all(axis=None):
-        raise InputError(
-            f"{file.name}: a feature is repeated or lacks a number. Give the table as it was saved."
-        )
-    return table
-
-
-def calibrated(
-    frozen: Mapping[str, FrozenAssay], assays: Mapping[str, Converted], table: pd.DataFrame
-) -> dict[str, Converted]:
-    """Apply a calibration. In an assay that it covers, a feature that it lacks becomes a gap."""
-    result = dict(assays)
-    for name, assay in assays.items():
-        if len(own := table[_plain(table["assay"]) == name.lstrip("'")]):
-            own = own.set_index(_plain(own["feature"]))[["gain", "shift"]]
-            gain, shift = own.reindex(_plain(pd.Series(frozen[name].features))).to_numpy().T
-            values = assay.values * gain.astype(np.float32) + shift.astype(np.float32)
-            result[name] = assay._replace(values=values, off_scale=np.zeros_like(assay.off_scale))
-    return result
-
-
-def _plain(names: pd.Series) -> pd.Series:
-    """Drop the apostrophe that a TSV file has before a name that a spreadsheet would run."""
-    return names.str.lstrip("'")

@@ -1,95 +1,38 @@
-"""The classify stage: fit what a classifier needs beside the embedding and the assigner.
+"""The classify stage: fit the statistics of the subtypes, and try them on held-out patients.
 
-A fitted patient helped to shape the embedding and the centroids, and so looks clearer than the next
-patient will. Refitting the networks for each fold would multiply a run's cost. Instead each
-patient's place in the clustered space is predicted from their features by a ridge regression on the
-other patients, and is compared with the other patients' centroids.
+The features that a later sample will have are unknown. So the classifier is cross-validated on
+sets of features from all to a few, and a later set is rated as those that separate the classes
+equally well.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
 
-from raypipe.clustering.partition import Clustering, directions
+from raypipe.clustering.partition import Clustering
 from raypipe.config import Settings
-from raypipe.data.cohort import Assay, Cohort, GivenClusters
+from raypipe.data.cohort import Cohort, GivenClusters
 from raypipe.embedding.interface import Embedding
-from raypipe.embedding.pathme.encoder import widest
-from raypipe.embedding.stage import embedding, members
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
-from raypipe.prediction import classifier as typicality
-from raypipe.prediction.classifier import MIN_COVERAGE, MIN_MARGIN, Classifier, Limits, LockedAssay
+from raypipe.notes import note
+from raypipe.prediction.classifier import MIN_MARGIN, About, Classifier, Split, Subtypes
+from raypipe.prediction.discriminant import HeldOut, Trial, fit_statistics, summarise
+from raypipe.prediction.platforms import Likeness, fit_limits, likeness
 from raypipe.prediction.query import MIN_GROUP, FrozenAssay
-from raypipe.prediction.stage import group_means, in_group_proportions
+from raypipe.stats.scaling import LIMIT, directions, group_moments, stratified_folds
 from raypipe.stats.seeds import generator
 from raypipe.storage.output import Version
-from raypipe.storage.records import Parts, Stored, nest
+from raypipe.storage.records import Findings, Stored
 
-_PENALTIES = np.logspace(-2, 2, 9)
-_SHARPEST = 1e7
+MAX_PATIENTS = 1000
+"""A larger cohort is sampled, from its largest groups, so that the cost is fixed."""
 
-
-def held_out_coordinates(assays: Iterable[np.ndarray], coordinates: np.ndarray) -> np.ndarray:
-    """Return each patient's coordinates as the other patients' predict them.
-
-    Parameters
-    ----------
-    assays
-        Standardised, with 0 in the gaps. Each counts by how well its inner products follow those
-        of the coordinates.
-    """
-    centred = coordinates - coordinates.mean(axis=0)
-    wanted, kernel = centred @ centred.T, np.zeros((len(coordinates),) * 2)
-    apart = ~np.eye(len(coordinates), dtype=bool)
-    for values in assays:
-        products = (values @ values.T).astype(float)
-        pairs = products[apart]
-        kernel += products * max(pairs @ wanted[apart], 1e-12) / max(pairs @ pairs, 1e-12)
-    # Without a constant term, centred patients would each be given away by the sum of the others.
-    typical = max(kernel.diagonal().mean(), 1e-30)
-    variances, vectors = np.linalg.eigh(kernel / typical + 1e3)
-
-    def predicted(penalty: float) -> np.ndarray:
-        inverse = 1 / (variances + penalty)
-        weights = vectors @ (inverse[:, None] * (vectors.T @ centred))
-        return coordinates - weights / (vectors**2 @ inverse)[:, None]
-
-    return min(map(predicted, _PENALTIES), key=lambda p: np.square(p - coordinates).sum())
-
-
-def held_out_cosines(points: np.ndarray, fitted: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """Return the cosine of each point with the centroids of all `fitted` rows but its own.
-
-    `members` marks each row's cluster, shape ``(n_samples, n_clusters)``.
-    """
-    points, fitted = directions(points), directions(fitted)
-    sums = members.T @ fitted
-    cosines = points @ directions(sums).T
-    cosines[members] = np.vecdot(points, directions(members @ sums - fitted))
-    return cosines
-
-
-def fit_sharpness(cosines: np.ndarray, shares: np.ndarray) -> float:
-    """Return the factor on the cosines whose softmax best predicts each patient's `shares`.
-
-    As in Platt's scaling, the targets allow for one error in so many patients, which keeps the
-    factor finite when none is wrong.
-    """
-    targets = (len(shares) * shares + 1 / shares.shape[1]) / (len(shares) + 1)
-
-    def loss(log_factor: float) -> float:
-        return -(targets * log_softmax(np.exp(log_factor) * cosines, axis=1)).sum()
-
-    return float(np.exp(minimize_scalar(loss, bounds=(-3, np.log(_SHARPEST))).x))
-
-
-MAX_PATIENTS, MAX_WATCHED = 800, 2000
-"""Limits and probabilities are set on a random part of a larger cohort, at a fixed cost."""
+_FOLDS, _FEATURE_SETS, _FEWEST_FEATURES = 5, 5, 8
+_BLOCK, _MOST_ASKED = 512, 2000
 
 
 class Inputs(NamedTuple):
@@ -101,135 +44,206 @@ class Inputs(NamedTuple):
     partition: GivenClusters | None = None
 
 
-def run(inputs: Inputs, settings: Settings, work: Work) -> Limits:
-    """Return the frozen assays, the limits for abstaining and the probabilities' calibration."""
-    cohort, model = inputs.cohort, inputs.embedding.model
-    assigner, profiles = inputs.clustering.assigner, inputs.embedding.profiles
-    clusters = inputs.clustering.labels
-    belongs = clusters[:, None] == assigner.numbers
-    assays = {
-        name: _lock(cohort.assays[name], read, belongs, generator(settings.seed, "lock", name))
-        for name, read in _features_read(settings.methods, model).items()
-    }
+def run(inputs: Inputs, settings: Settings, work: Work) -> Subtypes:
+    """Return all that classifies a new sample."""
+    table, assays = inputs.clustering.clusters, inputs.cohort.assays
+    frozen = {name: FrozenAssay.of(one) for name, one in assays.items() if one.discovery.any()}
+    columns = {n: np.flatnonzero(assays[n].discovery & (one.sd > 0)) for n, one in frozen.items()}
+    groups = table.get("subgroup", table["cluster"]).to_numpy(str)
+    staying = None
+    if inputs.partition is None and inputs.clustering.resampled is not None:
+        # A patient with a reason could not be placed, and says nothing of the next one.
+        placed = table["reason"].isna() if "reason" in table else True
+        staying = (table["confidence"] * placed).to_numpy(float)
+    values = {name: assays[name].values for name in frozen}
+    rng = generator(settings.seed, "classify")
+    return train(frozen, columns, values, groups, inputs.embedding.profiles, staying, rng)
 
-    # Patients who were set apart, with a confidence of 0, say nothing of the next one.
-    staying, rng = _staying(inputs), generator(settings.seed, "lock")
-    rows = np.sort(rng.permutation(np.flatnonzero(staying))[:MAX_PATIENTS])
-    fitted, own = assigner.coordinates(profiles[rows]), belongs[rows]
-    others = np.where(own, -np.inf, assigner.similarities(profiles[rows]))
-    rival = np.eye(own.shape[1])[others.argmax(axis=1)]
-    shares = rival + staying[rows, None] * (own - rival)
 
-    sharpness: list[float] = []
-    agreement: list[float | None] = []
-    for values in _as_they_may_come({n: cohort.assays[n].values[rows] for n in assays}, rng):
-        has = np.logical_or.reduce([~np.isnan(part).all(axis=1) for part in values.values()])
-        if has.sum() < MIN_GROUP:
-            sharpness.append(0.0)
-            agreement.append(None)
+STAGE = Stage("classify", "classifier", run, Inputs, settings={"seed"}, tables={"template"})
+
+
+def train(
+    frozen: Mapping[str, FrozenAssay],
+    columns: Mapping[str, np.ndarray],
+    values: Mapping[str, np.ndarray],
+    groups: np.ndarray,
+    profiles: np.ndarray,
+    staying: np.ndarray | None,
+    rng: np.random.Generator,
+) -> Subtypes:
+    """Fit and cross-validate the classifier of `groups`, which are names such as 2 or 2.1.
+
+    Parameters
+    ----------
+    columns
+        The features of each assay that may be read.
+    staying
+        Each patient's chance of the same subtype in another run, if that was measured.
+    """
+    clusters = np.array([int(name.partition(".")[0]) for name in groups])
+    numbers, sizes = np.unique(clusters, return_counts=True)
+    columns = {name: at for name, at in columns.items() if len(at)}
+    frozen = {name: frozen[name] for name in columns}
+    staying = np.ones(len(groups)) if staying is None else staying
+    groups = _pooled(groups, clusters)
+    rows = _sampled(groups, staying > 0, rng)
+    names, classes = np.unique(groups[rows], return_inverse=True)
+    members = classes == np.arange(len(names))[:, None]
+
+    mean = np.concatenate([frozen[name].mean[at] for name, at in columns.items()])
+    # A feature that hardly varies here may do so a little elsewhere.
+    sds = [frozen[name].sd[at] for name, at in columns.items()]
+    scale = np.concatenate([np.sqrt(sd**2 + np.float32(0.1) * np.median(sd) ** 2) for sd in sds])
+    z = np.hstack([values[name][np.ix_(rows, at)] for name, at in columns.items()])
+    z = ((z - mean) / scale).clip(-LIMIT, LIMIT)
+    assays = np.split(z, np.cumsum([len(sd) for sd in sds])[:-1], axis=1)
+    statistics = fit_statistics(assays, mean, scale, members)
+
+    splits = list(_splits(names))
+    sets = list(_feature_sets(statistics.assay, rng))
+    trials: list[list[list[Trial]]] = [[[] for _ in sets] for _ in splits]
+    judged: list[list[Likeness]] = [[] for _ in assays]
+    for held in stratified_folds(classes, _FOLDS, rng):
+        if not held.any():
             continue
-        values = {name: part[has] for name, part in values.items()}
-        standard = (_standardised(assays[name], part) for name, part in values.items())
-        placed = assigner.coordinates(embedding(settings.methods).transform(model, values).profiles)
-        # The regression has not seen the patient, and the networks show their own faults.
-        views = held_out_coordinates(standard, fitted[has]), placed
-        cosines = [held_out_cosines(view, fitted[has], own[has]) for view in views]
-        sharpness.append(min(fit_sharpness(found, shares[has]) for found in cosines))
-        agreement.append(float((cosines[0].argmax(axis=1) == own[has].argmax(axis=1)).mean()))
+        fold = fit_statistics(assays, mean, scale, members & ~held)
+        for position, part in enumerate(assays):
+            judged[position].append(likeness(fold.marginal(fold.assay == position), part[held]))
+        for split, found in zip(splits, trials, strict=True):
+            model = fold.merged(split.members)
+            tested = np.flatnonzero(held & split.members[:, classes].any(axis=0))
+            for seen, results in zip(sets, found, strict=True):
+                results.append(Trial.of(model.discriminant(seen), z, tested))
 
-    parts: Parts = {"methods": settings.methods, "assays": list(assays)}
-    for position, assay in enumerate(assays.values()):
-        parts |= nest(f"assay{position}", assay.to_parts())
+    few = statistics.counts < MIN_GROUP
+    statistics = replace(
+        statistics, counts=statistics.counts * ~few, centroids=statistics.centroids * ~few
+    )
+    for position, (split, found) in enumerate(zip(splits, trials, strict=True)):
+        model, own = statistics.merged(split.members), split.members.argmax(axis=0)[classes]
+        sure = np.ones(len(rows)) if split.parent else staying[rows]
+        points = [
+            summarise(results, own, sure, model.separation(model.discriminant(seen)))
+            for seen, results in zip(sets, found, strict=True)
+        ]
+        curves = np.reshape(points, (-1, _FEATURE_SETS, len(HeldOut._fields)))
+        splits[position] = split._replace(curves=curves)
+
+    limits = {
+        name: fit_limits(Likeness(*np.hstack(folds)))
+        for name, folds in zip(columns, judged, strict=True)
+        if frozen[name].recipe.scale != "binary"
+    }
+    belongs = clusters == numbers[:, None]
+    subtypes = Subtypes(
+        frozen,
+        columns,
+        {name: found for name, found in limits.items() if found},
+        statistics,
+        splits,
+        numbers,
+        sizes,
+        in_group_proportions(profiles, clusters, numbers),
+        group_moments(profiles, belongs & (sizes >= MIN_GROUP)[:, None]).mean,
+    )
     summary = {
-        "n_samples": len(clusters),
-        "held_out_agreement": agreement[0],
-        "min_coverage": MIN_COVERAGE,
+        "n_samples": len(groups),
+        "held_out_agreement": HeldOut(*splits[0].curves[-1, 0]).accuracy,
         "min_margin": MIN_MARGIN,
     }
-    parts |= {
-        "sizes": belongs.sum(axis=0),
-        "in_group": in_group_proportions(profiles - assigner.centre, clusters, assigner.numbers),
-        "sharpness/whole": sharpness[0],
-        "sharpness/thinned": min(sharpness[:2]),
-        "sharpness/alone": np.minimum(sharpness[2:] or sharpness[:1], sharpness[0]),
-        "summary": {"classifier": summary},
-    }
-    return Limits(parts)
+    uncalled = [number for number in numbers if str(number) not in splits[0].children]
+    warnings = [note("subtype_too_small_to_call", clusters=uncalled)] if uncalled else []
+    findings = Findings(
+        {"template": subtypes.template().reset_index(drop=True)}, {"classifier": summary}, warnings
+    )
+    return replace(subtypes, findings=findings)
 
 
-STAGE = Stage("classify", "classifier", run, Inputs, settings={"seed", "method", "protocol"})
+def _pooled(groups: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+    """Move the patients of a tiny subgroup to the largest of their subtype."""
+    names = pd.Series(groups)
+    largest = names.groupby(clusters).transform(lambda own: own.mode()[0])
+    return names.where(names.map(names.value_counts()) >= MIN_GROUP, largest).to_numpy(str)
+
+
+def _sampled(groups: np.ndarray, placed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the patients to learn from: those who were placed, in groups that are not tiny."""
+    sizes = pd.Series(placed).groupby(groups).transform("sum").to_numpy()
+    usable = placed & (sizes >= MIN_GROUP)
+    rows = rng.permutation(np.flatnonzero(usable) if usable.any() else len(groups))
+    turn = pd.Series(rows).groupby(groups[rows]).cumcount().to_numpy()
+    return np.sort(rows[np.argsort(turn, kind="stable")[:MAX_PATIENTS]])
+
+
+def _splits(names: np.ndarray) -> Iterator[Split]:
+    """Yield the choice among the subtypes, and each choice among the subgroups of one parent."""
+    paths = [tuple(map(int, name.split("."))) for name in names]
+    for parent in sorted({path[:depth] for path in paths for depth in range(len(path))}):
+        depth = len(parent) + 1
+        children = sorted({p[:depth] for p in paths if p[: depth - 1] == parent and p != parent})
+        if len(children) > 1 or not parent:
+            members = np.array([[path[:depth] == child for path in paths] for child in children])
+            named = [".".join(map(str, path)) for path in (parent, *children)]
+            yield Split(named[0], named[1:], members, np.empty(0))
+
+
+def _feature_sets(assay: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Yield ever fewer features of each assay alone and, if there are several, of all together."""
+    assays = [assay == position for position in np.unique(assay)]
+    for among in assays + [np.ones(len(assay), bool)] * (len(assays) > 1):
+        order = rng.permutation(np.flatnonzero(among))
+        for count in np.geomspace(len(order), min(len(order), _FEWEST_FEATURES), _FEATURE_SETS):
+            yield np.isin(np.arange(len(assay)), order[: round(count)])
+
+
+def in_group_proportions(points: np.ndarray, groups: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Return the share of each group in `numbers` whose nearest neighbour by cosine is in it too.
+
+    In a large cohort an even spread of the samples is asked, and all can be their neighbours.
+    An empty group gets NaN.
+    """
+    unit = directions(points).astype(np.float32)
+    asked = np.arange(0, len(unit), -(-len(unit) // _MOST_ASKED))
+    nearest = []
+    for rows in np.array_split(asked, -(-len(asked) // _BLOCK)):
+        cosines = unit[rows] @ unit.T
+        cosines[np.arange(len(rows)), rows] = -np.inf
+        nearest.append(cosines.argmax(axis=1))
+    members = groups[asked] == numbers[:, None]
+    sizes = members.sum(axis=1)
+    kept = (members & (groups[np.concatenate(nearest)] == groups[asked])).sum(axis=1)
+    return np.where(sizes > 0, kept / sizes.clip(1), np.nan)
 
 
 def classifier_of(
     version: Version, settings: Settings, summary: Stored, survival: pd.DataFrame | None
 ) -> Classifier:
-    """Return a run's classifier. A run that stored none holds all that one is made from."""
+    """Return a run's classifier. That of an earlier format is trained now, on the stored cohort."""
     fitted = version.artifact("embedding").load(Embedding)
-    clustering = version.artifact("clustering").load(Clustering)
-    if "classifier" in version.record["artifacts"]:
-        limits = version.artifact("classifier").load(Limits)
+    stored = (
+        version.artifact("classifier").read() if "classifier" in version.record["artifacts"] else {}
+    )
+    if "splits" in stored:
+        subtypes = Subtypes.from_parts(stored)
     else:
         cohort = version.artifact("cohort").load(Cohort)
-        limits = run(Inputs(cohort, fitted, clustering), settings, Work())
-    about = {key: summary.get(key) for key in ("verdict", "verdict_text", "method")}
-    about |= {"names": summary.get("names", {}), "risks": _risks(survival)}
-    return Classifier.of(limits, fitted, clustering, about)
+        clustering = version.artifact("clustering").load(Clustering)
+        subtypes = run(Inputs(cohort, fitted, clustering), settings, Work())
+    said = {key: summary.get(key) for key in ("verdict", "verdict_text", "method")}
+    about = About(**said, names=summary.get("names", {}), risks=_risks(survival))
+    return Classifier.of(subtypes, fitted, settings.methods, about)
+
+
+def relative_risks(survival: pd.DataFrame) -> pd.Series:
+    """Return each row's events over those expected of it, drawn towards 1."""
+    return (survival["events"] + 0.5) / (survival["expected_events"] + 0.5)
 
 
 def _risks(table: pd.DataFrame | None) -> dict[str, dict[str, float]]:
-    """Return, by endpoint, each subtype's events over those expected of it, drawn towards 1."""
     if table is None:
         return {}
-    ratios = np.round((table["events"] + 0.5) / (table["expected_events"] + 0.5), 3)
-    ratios = ratios.set_axis(table["cluster"].astype(str))
+    ratios = relative_risks(table).round(3).set_axis(table["cluster"].astype(str))
     return {
         str(name): part.to_dict() for name, part in ratios.groupby(table["endpoint"].to_numpy())
     }
-
-
-def _staying(inputs: Inputs) -> np.ndarray:
-    """Return how often each patient stays in their cluster when the cohort is resampled."""
-    confidence = inputs.clustering.clusters["confidence"].to_numpy(float)
-    measured = inputs.clustering.resampled is not None and inputs.partition is None
-    return confidence if measured else np.ones_like(confidence)
-
-
-def _features_read(methods: list[str], model: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Return the columns of each assay that any of the methods reads."""
-    found: dict[str, list[np.ndarray]] = {}
-    for member in members(methods, model):
-        for name, columns in member.module.columns(member.model).items():
-            found.setdefault(name, []).append(columns)
-    return {name: np.unique(np.concatenate(found[name])) for name in sorted(found)}
-
-
-def _lock(
-    assay: Assay, read: np.ndarray, belongs: np.ndarray, rng: np.random.Generator
-) -> LockedAssay:
-    frozen, measured = FrozenAssay.of(assay), np.flatnonzero(assay.measured)
-    watched = widest(read[frozen.sd[read] > 0], frozen.sd, MAX_WATCHED)
-    values = assay.values[:, watched]
-    enough = len(watched) >= typicality.MIN_FEATURES and len(measured) >= typicality.MIN_SAMPLES
-    if assay.recipe.scale == "binary" or not enough:
-        return LockedAssay(frozen, read, watched[:0], None, np.empty((belongs.shape[1], 0)))
-    judge = typicality.fit_typicality(values[rng.permutation(measured)[:MAX_PATIENTS]], rng)
-    centroids = group_means(judge.standardise(values), belongs)
-    return LockedAssay(frozen, read, watched, judge, centroids)
-
-
-def _standardised(assay: LockedAssay, values: np.ndarray) -> np.ndarray:
-    mean, sd = assay.frozen.mean[assay.read], assay.frozen.sd[assay.read]
-    return np.nan_to_num((values[:, assay.read] - mean) / np.where(sd > 0, sd, np.inf))
-
-
-def _as_they_may_come(
-    values: dict[str, np.ndarray], rng: np.random.Generator
-) -> Iterator[dict[str, np.ndarray]]:
-    """Yield the patients whole, with the fewest features tolerated, and with each assay alone."""
-    yield values
-    yield {
-        name: np.where(rng.random(part.shape[1]) < MIN_COVERAGE, part, np.nan)
-        for name, part in values.items()
-    }
-    if len(values) > 1:
-        yield from ({name: part} for name, part in values.items())

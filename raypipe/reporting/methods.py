@@ -164,22 +164,31 @@ def _matching(source: Source) -> Iterator[str]:
         )
     else:
         yield (
-            "Each was scored alone, by its mean correlation with the five most similar tumours "
-            "relative to that between tumours, with an allowance for the change of platform."
+            "Each was scored alone, by its mean Spearman correlation with the five most similar "
+            "tumours, relative to that between tumours."
         )
     yield "A sample that fit took the subtype of the nearest centroid by cosine."
 
 
 def _prediction(source: Source) -> Iterator[str]:
+    # Results of format 2 do not say which features were shared, and came from another classifier.
+    analysis = ", a linear discriminant on the shared features" * (
+        "shared_features" in source.summary
+    )
     yield (
-        f"We classified {source.summary['n_samples']:,} samples with a locked raypipe classifier, "
-        "with no refit. It abstained where the margin or the coverage of features was low, or a "
-        "sample was unlike the training cohort."
+        f"We classified {source.summary['n_samples']:,} samples with the classifier of a raypipe "
+        f"run{analysis}. It abstained where the evidence was weak, or a sample was unlike the "
+        "training cohort."
     )
     if source.summary.get("calibration"):
         yield "Values were calibrated to the training cohort's platform."
     if source.has("validation"):
         yield "Subtypes were validated by the in-group proportion [@igp] and centroid correlation."
+    if source.has("replication"):
+        yield (
+            "The samples were clustered afresh by Ward's method, and each subtype's best Jaccard "
+            "index with those groups [@jaccard] was compared with that of shuffled calls."
+        )
 
 
 def _evaluation(source: Source) -> Iterator[str]:

@@ -1,48 +1,110 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from scipy.spatial.distance import mahalanobis
+from scipy.stats import f_oneway, hypergeom, multivariate_normal
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import NearestNeighbors
 
-from raypipe.clustering.partition import directions, fit_centroids
-from raypipe.prediction import training as probabilities
-from raypipe.prediction.classifier import fit_typicality
-from raypipe.prediction.stage import in_group_proportions
+from raypipe.prediction import discriminant
+from raypipe.prediction.discriminant import fit_statistics
+from raypipe.prediction.platforms import likeness
+from raypipe.prediction.training import in_group_proportions
+from raypipe.prediction.validation import recovery
 
 
-def test_held_out_coordinates_are_a_ridge_regression_without_the_patient(monkeypatch):
-    rng = np.random.default_rng(0)
-    features = rng.normal(size=(30, 50))
-    coordinates = features[:, :3] + 5
-    monkeypatch.setattr(probabilities, "_PENALTIES", [0.5])
-
-    found = probabilities.held_out_coordinates([features], coordinates)
-
-    ridge = Ridge(0.5 * np.square(features).sum(axis=1).mean())
-    expected = cross_val_predict(ridge, features, coordinates, cv=LeaveOneOut())
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+def draw(n, width, k, seed=0):
+    """Return samples, their classes, the true loadings and the fitted model."""
+    rng, classes = np.random.default_rng(seed), np.arange(n) % k
+    loadings = rng.normal(0, 0.5, (width, 3))
+    values = rng.normal(size=(k, width))[classes] + rng.normal(size=(n, 3)) @ loadings.T
+    values = (values + rng.normal(size=(n, width))).astype(np.float32)
+    members = classes == np.arange(k)[:, None]
+    model = fit_statistics([values], np.zeros(width), np.ones(width), members)
+    return values, classes, loadings, model
 
 
-def test_held_out_cosines_use_the_centroids_of_the_others():
-    points, groups = np.random.default_rng(0).normal(size=(20, 4)), np.arange(20) % 3
-
-    found = probabilities.held_out_cosines(points, points, groups[:, None] == np.arange(3))
-
-    centroids = fit_centroids(points[1:], groups[1:])
-    np.testing.assert_allclose(found[0], centroids @ directions(points)[0])
+def covariance(loadings, noise):
+    return loadings @ loadings.T + np.diag(noise)
 
 
-@pytest.mark.parametrize("size", [1, 1e-4])
-def test_sharpness_is_the_slope_of_a_logistic_regression(size):
-    rng = np.random.default_rng(0)
-    cosines = rng.uniform(-1, 1, (3000, 2))
-    lead = cosines[:, :1] - cosines[:, 1:]
-    first = rng.logistic(size=3000) < 4 * lead[:, 0]
+def test_the_f_ratio_is_scipys():
+    values, classes, _, model = draw(90, 40, 3)
 
-    found = probabilities.fit_sharpness(size * cosines, np.c_[first, ~first])
+    expected = f_oneway(*(values[classes == k] for k in range(3))).statistic
 
-    slope = LogisticRegression(C=1e9, fit_intercept=False).fit(lead, first).coef_.item()
-    assert found * size == pytest.approx(slope, rel=0.01)
+    np.testing.assert_allclose(model.f_ratio, expected, rtol=0.04)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_factors_are_nearer_the_truth_than_the_samples_covariance(seed):
+    values, classes, loadings, model = draw(60, 400, 2, seed)
+    truth, found = covariance(loadings, np.ones(400)), covariance(model.loadings, model.noise)
+    sample = np.cov((values - model.centroids[classes]).T)
+
+    assert model.loadings.any(axis=0).sum() in (3, 4, 5)
+    assert np.linalg.norm(found - truth) < np.linalg.norm(sample - truth)
+
+
+def test_a_discriminant_of_some_features_is_their_normal_likelihood(monkeypatch):
+    monkeypatch.setattr(discriminant, "_RIDGE", 0)
+    values, _, _, model = draw(300, 40, 3)
+    model, seen = replace(model, counts=model.counts * 1e6), np.arange(40) % 3 > 0  # No shrinkage.
+    part = model.marginal(seen)
+    within = covariance(part.loadings, part.noise)
+
+    found = model.discriminant(seen).log_likelihoods(values, 1)
+
+    expected = np.transpose(
+        [multivariate_normal(m, within).logpdf(values[:, seen]) for m in part.centroids]
+    )
+    np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=0.02)
+
+
+def test_with_many_patients_the_calls_are_those_of_scikit_learns_lda():
+    values, classes, _, model = draw(1500, 40, 3)
+    seen = np.arange(40) < 6
+
+    found = model.discriminant(seen).log_likelihoods(values, 1).argmax(axis=1)
+
+    expected = LinearDiscriminantAnalysis().fit(values[:, seen], classes).predict(values[:, seen])
+    assert (found == expected).mean() > 0.93
+
+
+def test_merged_classes_have_the_means_and_variances_of_their_patients():
+    values, classes, _, model = draw(400, 30, 4)
+    wider = np.array([0, 0, 0, 1])
+
+    merged = model.merged(wider == np.arange(2)[:, None])
+
+    means = np.array([values[wider[classes] == k].mean(axis=0) for k in range(2)])
+    np.testing.assert_allclose(merged.centroids, means, atol=1e-5)
+    np.testing.assert_allclose(
+        merged.within, (values - means[wider[classes]]).var(axis=0), rtol=0.05
+    )
+
+
+def test_the_error_is_the_mahalanobis_distance_over_a_samples_own_features():
+    values, _, _, model = draw(100, 40, 2)
+    values[0, ::2] = np.nan
+    total = covariance(model.total_loadings(model.shares), model.noise)
+
+    found = likeness(model, values).error
+
+    for row, seen in enumerate(~np.isnan(values[:2])):
+        precision = np.linalg.inv(total[np.ix_(seen, seen)])
+        distance = mahalanobis(values[row, seen], np.zeros(seen.sum()), precision)
+        assert found[row] == pytest.approx(distance**2 / seen.sum(), rel=1e-4)
+
+
+def test_recovery_by_one_group_has_the_p_value_of_fishers_test():
+    members, group = np.arange(40)[None] < 20, (np.arange(40)[None] + 33) % 40 < 20
+
+    (jaccard,), (p_value,) = recovery(members, group, np.random.default_rng(0))
+
+    assert jaccard == pytest.approx(13 / 27)
+    assert p_value == pytest.approx(hypergeom.sf(12, 40, 20, 20), abs=0.02)
 
 
 def test_in_group_proportions_follow_the_nearest_neighbours():
@@ -55,16 +117,3 @@ def test_in_group_proportions_follow_the_nearest_neighbours():
     nearest = NearestNeighbors(n_neighbors=1, metric="cosine").fit(points).kneighbors()[1][:, 0]
     kept = groups[nearest] == groups
     np.testing.assert_allclose(found, [kept[groups == 1].mean(), np.nan, kept[groups == 4].mean()])
-
-
-@pytest.mark.parametrize("levels", [0, 1.5])
-@pytest.mark.parametrize("seed", range(3))
-def test_shuffled_features_are_unlike_and_held_out_patients_are_not(levels, seed):
-    rng = np.random.default_rng(seed)
-    values = rng.normal(size=(400, 8)) @ rng.normal(0, 0.3, (8, 400)) + rng.normal(size=(400, 400))
-    values = (values + rng.normal(0, levels, 400)).astype(np.float32)
-    judge = fit_typicality(values[:100], rng).judge
-
-    assert judge(values[100:]).unlike.mean() < 0.03
-    assert judge(np.where(np.arange(400) % 2, values[100:], np.nan)).unlike.mean() < 0.03
-    assert judge(values[100:, rng.permutation(400)]).unlike.mean() >= 0.95

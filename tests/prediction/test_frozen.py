@@ -7,6 +7,7 @@ from raypipe.data.ingest import read_study
 from raypipe.errors import InputError
 from raypipe.prediction.query import FrozenAssay, read_query_samples
 from raypipe.storage.encoding import decode_values, encode_values
+from raypipe.storage.records import from_parts, to_parts
 
 
 def logs(n_features, *, level=8.0, axis=0.0, seed=0):
@@ -24,8 +25,8 @@ def counts(n_features, **options):
 
 def fitted(kind, frame, **study):
     cohort = read_study(load_study({"assays": {kind: frame}, **study}), needs_pathways=False).cohort
-    parts = decode_values(encode_values(FrozenAssay.of(cohort.assays[kind]).to_parts()))
-    return cohort.assays[kind], {kind: FrozenAssay.from_parts(parts)}
+    parts = decode_values(encode_values(to_parts(FrozenAssay.of(cohort.assays[kind]))))
+    return cohort.assays[kind], {kind: from_parts(FrozenAssay, parts)}
 
 
 def converted(frozen, frame, **study):
@@ -128,7 +129,7 @@ def test_a_known_batch_is_corrected_as_at_fitting_and_another_is_reported():
 
     np.testing.assert_array_equal(alone.values[0], assay.values[3])
     np.testing.assert_allclose(unknown.assays["protein"].values, frame.T, rtol=1e-6)
-    assert "40 sample(s) are in none of them" in unknown.audit.warnings[0]
+    assert "40 sample(s) are in none of them" in str(unknown.audit.warnings[0])
 
 
 def test_one_patients_maf_is_wild_type_in_the_genes_that_it_does_not_name():
@@ -158,3 +159,21 @@ def test_a_study_without_any_fitted_assay_is_refused():
         read_query_samples(
             load_study({"assays": {"protein": logs(60)}}), fitted("mirna", logs(60))[1]
         )
+
+
+def test_log_values_are_not_scaled_to_the_depth_of_counts():
+    assay, frozen = fitted("mirna", counts(150, axis=2))
+
+    found = converted(frozen, np.log2(counts(150, axis=2) + 1))
+
+    assert "as fitted" not in found.read_as
+    assert np.abs(found.values - assay.values).mean() < 0.5
+
+
+@pytest.mark.parametrize("centre", [pd.DataFrame.mean, pd.DataFrame.median])
+def test_a_cohort_that_was_centred_on_itself_is_told_from_a_part_of_a_centred_one(centre):
+    frame = logs(60).sub(centre(logs(60), axis=1), axis=0)
+    _, frozen = fitted("protein", frame)
+
+    assert converted(frozen, frame.round(2)).centred
+    assert not converted(frozen, frame.iloc[:, :20]).centred

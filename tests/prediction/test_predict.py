@@ -8,14 +8,15 @@ import pytest
 from lifelines.statistics import multivariate_logrank_test
 
 import raypipe
-from benchmarks.predict import golub, majority, part
-from raypipe.api import classifier_of, classify
 from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
 from raypipe.data.simulate import simulate
 from raypipe.errors import InputError
-from raypipe.prediction.classifier import Classifier, to_bytes
+from raypipe.pipeline.result import Result, classifier_of
+from raypipe.prediction import stage
+from raypipe.prediction.exported import to_bytes
 from raypipe.storage.encoding import decode_values, encode_values
+from tests.support.transfer import golub, majority, part
 
 QUICK = {"quiet": True, "engine": "inline", "protocol": "quick", "permutations": 0, "k": 3}
 COHORT = simulate(n_samples=220, n_subtypes=3, n_pathways=20, seed=3)
@@ -40,7 +41,8 @@ def validated(run, folder):
 
 
 def calls_of(run, assays, **study):
-    return classify(run.version, load_study({"assays": assays, **study})).set_index("sample")
+    _, found = stage.predict(classifier_of(run), load_study({"assays": assays, **study}))
+    return found.findings.tables["clusters"].set_index("sample")
 
 
 def accuracy(run, calls):
@@ -76,7 +78,8 @@ def test_validation_refits_nothing_and_finds_the_planted_survival(validated):
 
     assert survival["logrank_statistic"] == pytest.approx(test.test_statistic)
     assert survival["p_value"] < 0.01 and survival["c_index"] > 0.6
-    assert (table[["in_group_proportion", "centroid_correlation"]] > 0.7).all(axis=None)
+    assert (table[["in_group_proportion", "centroid_correlation"]] > 0.85).all(axis=None)
+    assert validated.table("replication")["replicated"].all()
     assert validated.summary["labels"]["subtype"]["ari"] > 0.9
 
 
@@ -116,8 +119,8 @@ def test_what_cannot_be_classified_is_refused_with_its_reason(run):
     for expression, reason in [
         (counts.set_axis(rng.permutation(counts.index)), UNLIKE),
         (counts.mul(tissue, axis=0).round(), UNLIKE),
-        (logs.sub(logs.mean(axis=1), axis=0), UNLIKE),
-        (counts[::4], "low coverage"),
+        (logs.sub(logs.mean(axis=1), axis=0).iloc[:, :10], "needs a calibration"),
+        (counts[:3], "low coverage"),
     ]:
         calls = calls_of(run, {"expression": expression})
         assert (calls["reason"] == reason).mean() >= 0.95
@@ -136,19 +139,21 @@ def test_weak_subtypes_get_probabilities_that_a_refit_bears_out(tmp_path):
     later = refit.clusters.set_index("sample")["cluster"]
     right = majority(old.clusters, later)[calls["closest"]].to_numpy() == later[calls.index]
     assert calls["confidence"].mean() == pytest.approx(right.mean(), abs=0.07)
-    assert right[calls["reason"] == "low margin"].mean() < right[calls["reason"].isna()].mean()
+    assert (
+        right[calls["reason"] == "low margin"].mean() < right[calls["reason"].isna()].mean() - 0.1
+    )
 
 
-def test_another_platform_is_refused_until_a_saved_calibration_maps_it(run, folder):
+def test_another_platform_is_calibrated_and_the_saved_table_serves_for_one_sample(run, folder):
     bias = np.random.default_rng(0).normal(0, 1.5, (len(NEW.expression), 1))
     array = np.sqrt(20 + np.log2(NEW.expression + 1) + bias)
     study, saved = {"assays": {"expression": array}}, folder / "array/results/calibration.tsv"
 
-    fitted = raypipe.predict(folder / "run", study, folder / "array", calibration="fit", quiet=True)
+    fitted = raypipe.predict(folder / "run", study, folder / "array", quiet=True)
 
     together = fitted.clusters.set_index("sample").drop(columns="name")
     alone = calls_of(run, {"expression": array.iloc[:, :1]}, calibration=saved)
-    assert (calls_of(run, study["assays"])["reason"] == UNLIKE).all()
+    assert any("each call depends on the others" in text for text in fitted.summary["warnings"])
     assert together["cluster"].notna().mean() > 0.85 and accuracy(run, together) > 0.95
     pd.testing.assert_frame_equal(alone, together[:1], atol=1e-5)
     foreign = fitted.table("calibration").assign(classifier="another")
@@ -181,13 +186,16 @@ def test_the_exported_file_holds_nothing_of_a_patient(run, folder):
     assert not any(sample in text for sample in cohort.samples)
     assert not any(len(cohort.samples) in array.shape for array in arrays.values())
     assert not any("decoder" in name for name in parts)
-    watched = cohort.assays["expression"].values[:, parts["assay0/watched"]]
-    standard = (watched - watched.mean(axis=0)) / watched.std(axis=0)
-    vectors = np.vstack([parts["assay0/typicality/axes"].T, parts["assay0/centroids"]])
+    classifier = classifier_of(run)
+    subtypes, own = classifier.subtypes, classifier.subtypes.statistics.assay == 0
+    model = subtypes.statistics.marginal(own)
+    standard = model.standardise(
+        cohort.assays["expression"].values[:, subtypes.columns["expression"]]
+    )
+    vectors = np.vstack([model.loadings.T[model.loadings.any(axis=0)], model.centroids])
     assert np.abs(np.corrcoef(standard, vectors)[: len(standard), len(standard) :]).max() < 0.8
-    classifier = classifier_of(run.version)
     with pytest.raises(InputError, match="has one patient"):
-        to_bytes(Classifier(classifier.parts | {"sizes": np.array([60, 39, 1])}))
+        to_bytes(replace(classifier, subtypes=replace(subtypes, sizes=np.array([60, 39, 1]))))
 
 
 def test_export_overwrites_nothing(run, folder, any_uri):
@@ -200,10 +208,15 @@ def test_export_overwrites_nothing(run, folder, any_uri):
 
 
 def test_a_file_or_folder_that_is_no_classifier_is_refused(run, validated, folder, tmp_path):
-    content = to_bytes(classifier_of(run.version))
+    content = to_bytes(classifier_of(run))
     parts = decode_values(content)
     files = {
-        "damaged": [b"", b"sample\tcluster\n", content[:-9], encode_values(parts | {"sizes": 1})],
+        "damaged": [
+            b"",
+            b"sample\tcluster\n",
+            content[:-9],
+            encode_values(parts | {"subtypes/sizes": 1}),
+        ],
         "Upgrade": [encode_values(parts | {"raypipe_classifier": {"format": 99}})],
     }
 
@@ -222,20 +235,7 @@ def test_a_run_that_stored_no_classifier_gives_the_same_one(run):
     artifacts = {k: v for k, v in run.version.record["artifacts"].items() if k != "classifier"}
     older = replace(run.version, record=run.version.record | {"artifacts": artifacts})
 
-    assert classifier_of(older).name == classifier_of(run.version).name
-
-
-def test_numbers_that_skip_are_kept(run, folder, tmp_path):
-    classifier = classifier_of(run.version)
-    skipping = Classifier(classifier.parts | {"assigner/numbers": np.array([1, 4, 7])})
-    (tmp_path / "model").write_bytes(to_bytes(skipping))
-
-    found = raypipe.predict(
-        tmp_path / "model", {"assays": NEW.assays}, tmp_path / "out", quiet=True
-    )
-
-    assert set(found.clusters["cluster"].dropna()) == {1, 4, 7} == set(found.summary["subtypes"])
-    assert "probability_7" in found.clusters
+    assert classifier_of(Result(older)).name == classifier_of(run).name
 
 
 def test_golubs_test_set_is_called_by_its_training_set(real_data, tmp_path):
