@@ -41,6 +41,18 @@ def check(study: Study, settings: Set = None) -> None:
 
 
 @app.command()
+def fetch(
+    study: Annotated[
+        str | None, typer.Argument(help="Without one, every table is fetched.")
+    ] = None,
+    settings: Set = None,
+) -> None:
+    """Download and verify the reference data that a study needs, for working offline."""
+    paths = raypipe.fetch(study, **_overrides(settings))
+    typer.echo("\n".join(map(str, paths)) or "This study needs no download.")
+
+
+@app.command()
 def run(study: Study, out: Out, settings: Set = None) -> None:
     """Find the subtypes of a cohort. Run again, it resumes."""
     _show(raypipe.run(study, out, **_overrides(settings)), out)

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import pkgutil
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -186,6 +187,12 @@ def test_the_functions_named_exist(page):
     assert len(names) > 3
     for name in names:
         assert pkgutil.resolve_name(f"raypipe.{name}")
+
+
+def test_the_page_of_settings_is_what_their_descriptions_give():
+    page = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))["page"]()
+
+    assert page == PAGES["settings.md"].read_text(), "run: python docs/make_settings.py"
 
 
 def test_every_step_of_the_papers_names_a_test_that_exists():

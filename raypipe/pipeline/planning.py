@@ -18,6 +18,7 @@ from raypipe.evaluation import guided_search
 from raypipe.evaluation import stage as evaluate
 from raypipe.execution.steps import INGEST, Stage, Step, computation, ingestion
 from raypipe.explanation import stage as explain
+from raypipe.io import reference
 from raypipe.notes import note
 from raypipe.pipeline import changes
 from raypipe.pipeline.reading import Reading, settings_of
@@ -61,6 +62,7 @@ def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Pla
         "inputs": [asdict(file) for file in ingested.audit.inputs],
         "assays": reading.hashes.assays,
         "request": reading.hashes.request,
+        "missing_references": reference.missing(ingested.audit),
         **numbering_of(planner.steps["clustering"]),
     }
     steps, seconds = list(planner.steps.values()), reading.check.estimate.cpu_seconds
@@ -103,6 +105,7 @@ def changes_nothing(plan: Plan, version: Version) -> bool:
     then, ignored = version.artifact("outcomes"), {*PLACEMENT, "match"}
     return (
         all(keys.get(name) == version.record["artifacts"].get(name) for name in _GIVEN)
+        and plan.record["missing_references"] == version.record.get("missing_references", [])
         and then.is_finished()
         # An earlier release stored fewer facts of the same outcomes.
         and then.key == fingerprint({name: now.get(name) for name in then.read()})
@@ -155,13 +158,8 @@ class _Planner:
         for name, record in given.items():
             if record is not None:
                 self.steps[name] = ingestion(self.store, name, record)
-        # Another release may describe the same values in other words.
-        if (
-            earlier
-            and not self._unchanged("cohort")
-            and _same_measurements(earlier.artifact("cohort").load(Cohort), ingested.cohort)
-        ):
-            self._keep(INGEST, "cohort")
+        if earlier and not self._unchanged("cohort"):
+            self._keep_the_fit_of_the_same_values(earlier.artifact("cohort"))
         # The same input keeps its audit, from which names may have been pruned.
         if last := earlier or (self.output.last_prune() and self.output.latest()):
             inputs, audit = last.record.get("request", {}).get("inputs"), last.artifact("audit")
@@ -169,8 +167,20 @@ class _Planner:
                 inputs == self.reading.hashes.request["inputs"]
                 and last.artifact("cohort") == self.steps["cohort"].output
                 and audit.is_finished()
+                and not last.record.get("missing_references")
             ):
                 self.steps["audit"] = Step(INGEST, audit)
+
+    def _keep_the_fit_of_the_same_values(self, stored: Artifact) -> None:
+        then, now = stored.load(Cohort), self.reading.ingested.cohort
+        if not _same_measurements(then, now):
+            return
+        # Formats 1 and 2 describe the assays in fewer ways, and that alone is no change.
+        older = (stored.manifest() or {})["format"] < 3
+        if older and not any(assay.territory for assay in now.assays.values()):
+            self._keep(INGEST, "cohort")
+        else:
+            self.before = {**self.before, "cohort": self.steps["cohort"].output.key}
 
     def discover(self) -> None:
         settings = self.settings
@@ -250,8 +260,10 @@ class _Planner:
 
 
 def _same_measurements(then: Cohort, now: Cohort) -> bool:
+    skipped = ("values_", "variants_", "loci_", "aliases_")  # No fit reads the last three.
+
     def layout(cohort: Cohort) -> str:
-        parts = {k: v for k, v in cohort.to_parts().items() if not k.startswith("values_")}
+        parts = {k: v for k, v in cohort.to_parts().items() if not k.startswith(skipped)}
         return fingerprint(parts | {"assays": {n: a.kind for n, a in cohort.assays.items()}})
 
     return layout(then) == layout(now) and all(

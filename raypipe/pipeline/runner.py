@@ -35,7 +35,7 @@ from raypipe.storage.status import StatusWriter
 _RAY_START_SECONDS, _PARALLEL_SHARE = 25, 0.75
 """What starting Ray and its workers costs, and the share of a run that then fans out as tasks."""
 
-_NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures"}
+_NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures", "technical"}
 _TITLES = {
     "embed": "Scoring the patients",
     "cluster": "Finding and testing subtypes",

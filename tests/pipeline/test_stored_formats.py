@@ -74,4 +74,5 @@ def test_an_upgrade_keeps_the_numbers_and_can_prune_what_was_stored_as_sentences
 
     assert "an earlier release wrote" in warning
     assert (again == old.drop(leavers)).mean() >= 0.95
-    assert traces(out, [name.encode() for name in leavers]) == []
+    forms = ('"{}"', "\n{}\t", " {},")  # So short a name alone occurs in any image.
+    assert traces(out, [form.format(name).encode() for name in leavers for form in forms]) == []
