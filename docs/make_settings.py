@@ -18,8 +18,8 @@ OPENING = """\
 
 # Settings
 
-These are all the keys of a study file. `--set KEY=VALUE` overrides any of them, with dots for nested
-ones, and in Python they are keywords. A key that is left out, or left empty, takes its default.
+These are all the keys of a study file. `--set KEY=VALUE` overrides any of them, with dots for
+nested ones, and in Python they are keywords. A key that is left out or empty takes its default.
 """
 
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from dataclasses import asdict, replace
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from raypipe.data.ingest import read_study
 from raypipe.embedding.interface import Embedded, Embedding
 from raypipe.errors import InputError, StorageError
 from raypipe.execution.steps import computation, ingestion
-from raypipe.io import files
+from raypipe.io import files, reference
 from raypipe.io.matrix import read_sample_table
 from raypipe.pipeline.planning import blank_summary, numbered_clustering, numbering_of
 from raypipe.pipeline.pruning import Pruned, keep_only, without_outsiders
@@ -71,6 +71,31 @@ def check(study: StudySource, **overrides: Any) -> Check:
     """
     study = load_study(study, overrides)
     return read(study, hash_study(study)).check
+
+
+def fetch(study: StudySource | None = None, **overrides: Any) -> list[Path]:
+    """Download and verify the reference data that a study needs, for working offline.
+
+    Where some cannot be had, the error lists every missing file with its address.
+
+    Parameters
+    ----------
+    study
+        As for `run`. Without one, every published table that raypipe knows is fetched.
+    overrides
+        Keys of the study file.
+
+    Returns
+    -------
+    The files in the cache, to be copied to the same folder on the machine that is offline.
+
+    Examples
+    --------
+    >>> from raypipe.data.simulate import simulate
+    >>> raypipe.fetch(simulate(n_samples=40, n_pathways=6).study())  # It brings its own tables.
+    []
+    """
+    return reference.fetch(None if study is None else check(study, **overrides).audit)
 
 
 def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) -> Result:
@@ -200,7 +225,7 @@ def match(
     require_usable(output, "match")
     study = load_study(study, overrides)
     ingested = read_study(study, needs_pathways=False)
-    sources = {name: fitted.artifact(name) for name in ("cohort", "embedding", "clustering")}
+    sources = {name: fitted.artifact(name) for name in ("cohort", "clustering")}
     own = study.model_dump(include=set(ClusterSettings.model_fields) - SETTINGS | {"match"})
     settings = Settings.model_validate({**fitted.record["settings"], **own})
     tumours = sources["cohort"].load(Cohort)
@@ -370,7 +395,13 @@ def report(
 
     version, output = load(run).version, Output(run)
     source = Source.of(version)
-    drawn = draw(anonymised(source) if anonymous else source)
+    if not anonymous and out is None:  # Only beside its tables can a page link to them.
+        page, path = draw(source).html.encode(), f"results/{REPORT}"
+        recorded = version.record["files"].get(REPORT) == checksum(page)
+        if recorded and output.root.read(path) in (None, page):
+            output.root.write_new({path: page})
+            return f"{output.root.uri}/{path}"
+    drawn = draw(anonymised(source) if anonymous else source, links=False)
     page = drawn.html.encode()
     for warning in drawn.warnings:
         warnings.warn(str(warning), stacklevel=2)
@@ -383,8 +414,7 @@ def report(
         folder.write_new({name: page})
         return uri
     paths = (f"reports/{version.name}/{stem}{f'-{i}' if i > 1 else ''}.html" for i in count(1))
-    own = [f"results/{REPORT}"] * (version.record["files"].get(REPORT) == checksum(page))
-    path = next(path for path in chain(own, paths) if output.root.read(path) in (None, page))
+    path = next(path for path in paths if output.root.read(path) in (None, page))
     output.root.write_new({path: page})
     return f"{output.root.uri}/{path}"
 
@@ -428,6 +458,7 @@ def refresh(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: A
         latest
         and latest.record.get("request") == hashes.request
         and is_current_and_whole(latest, output)
+        and not Result(latest).summary.get("missing_references")
     ):
         return unchanged(latest, output, console)
     reading = read(loaded, hashes)

@@ -55,6 +55,7 @@ def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Pla
         "method": settings.method,
         "names": {str(number): name for number, name in settings.names.items()},
         "assays": {name: assay.transform for name, assay in ingested.cohort.assays.items()},
+        "missing_references": reference.missing(ingested.audit),
         "assay_kinds": {name: assay.kind for name, assay in ingested.cohort.assays.items()},
     }
     record = {
@@ -62,7 +63,6 @@ def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Pla
         "inputs": [asdict(file) for file in ingested.audit.inputs],
         "assays": reading.hashes.assays,
         "request": reading.hashes.request,
-        "missing_references": reference.missing(ingested.audit),
         **numbering_of(planner.steps["clustering"]),
     }
     steps, seconds = list(planner.steps.values()), reading.check.estimate.cpu_seconds
@@ -105,7 +105,8 @@ def changes_nothing(plan: Plan, version: Version) -> bool:
     then, ignored = version.artifact("outcomes"), {*PLACEMENT, "match"}
     return (
         all(keys.get(name) == version.record["artifacts"].get(name) for name in _GIVEN)
-        and plan.record["missing_references"] == version.record.get("missing_references", [])
+        and plan.summary["missing_references"]
+        == Result(version).summary.get("missing_references", [])
         and then.is_finished()
         # An earlier release stored fewer facts of the same outcomes.
         and then.key == fingerprint({name: now.get(name) for name in then.read()})
@@ -167,7 +168,7 @@ class _Planner:
                 inputs == self.reading.hashes.request["inputs"]
                 and last.artifact("cohort") == self.steps["cohort"].output
                 and audit.is_finished()
-                and not last.record.get("missing_references")
+                and not Result(last).summary.get("missing_references")
             ):
                 self.steps["audit"] = Step(INGEST, audit)
 

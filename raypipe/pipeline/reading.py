@@ -159,8 +159,7 @@ def read(study: Study, hashes: Hashes) -> Reading:
         study,
         needs_pathways=any(METHODS[name].NEEDS_PATHWAYS for name in study.methods),
         needs_network=study.needs_network,
-        # Whoever names gene sets wants their scores, and should hear at once that none map.
-        may_lack=study.method == "auto" and len(study.methods) > 1 and study.gene_sets is None,
+        may_lack=study.method == "auto" and len(study.methods) > 1,
         hashed=hashes.files,
     )
     cohort, outcomes = ingested.cohort, ingested.outcomes

@@ -23,7 +23,7 @@ STAGES = {"embed": embed, "cluster": cluster, "classify": classify, "evaluate": 
     [
         ("embedding/pathme/training.py", '# A comment.\n"""A docstring."""', set()),
         ("reporting/page.py", "FIX = 1", set()),
-        ("evaluation/mutations.py", "FIX = 1", {"evaluate"}),
+        ("evaluation/clinical.py", "FIX = 1", {"evaluate"}),
         ("prediction/query.py", "FIX = 1", {"classify"}),
         # Only a task imports it, within a function.
         ("embedding/pathme/training.py", "FIX = 1", {"embed", "evaluate"}),
