@@ -29,6 +29,7 @@ _NOT_COUNTS = frozenset(
     {*_CLUSTERS, "k", "rank", "patient", "epoch", "evaluation", "study", "seed", "permutations"}
     | {"genes", "n_genes", "n_features", "overlap", "runner_up", "supported_k", "subtypes"}
     | {"number", "numbers", "into", "clusters", "shared_features", "replicated"}
+    | {"ks", "ours", "theirs", "least", "needed", "dimensions"}
 )
 """Columns, entries of the summary and fields of notes whose whole numbers count no patients."""
 _FROM_COUNTS = frozenset(

@@ -73,6 +73,8 @@ def headline(source: Source) -> str:
         return f"{k} exploratory groups among {n}"
     if verdict == "none" and _given(source):
         return f"No evidence that these {k} groups of {n} are {kind}s"
+    if verdict == "continuum" and (_given(source) or summary.get("supported_k")):
+        return f"{k} groups among {n}, not all of them parted by gaps"
     causes = listed(list(summary.get("confounded_by") or [])) or "a technical variable"
     return {
         "distinct": f"{k} distinct {kind}s among {n}",
@@ -101,7 +103,7 @@ def certainty(source: Source) -> Blocks:
     if source.has("silhouettes") and not source.anonymous and source.summary["verdict"] != "none":
         firm = int((source.samples["confidence"] >= _FIRM).sum())
         lines.append(
-            f"{firm:,} of the {len(source.clusters):,} samples are placed with a confidence of "
+            f"{firm:,} of {len(source.clusters):,} samples are placed with a confidence of "
             f"{_FIRM} or more. Confidence runs from 0 to 1, and says how firmly a sample keeps its "
             f"{source.noun} when the cohort is resampled."
         )
@@ -118,7 +120,7 @@ def marks(source: Source) -> Blocks:
     }
     if real:
         columns["What sets it apart"] = [Lines(_findings(source, c)) for c in source.sizes]
-        markers = [source.rows("markers", cluster=c) for c in source.sizes]
+        markers = [_markers(source, cluster) for cluster in source.sizes]
         columns["Markers"] = [Lines(named_markers(source, rows, "t")) for rows in markers]
     columns = {head: cells for head, cells in columns.items() if any(cells)}
     caption = f"Each {source.noun} is compared with all others. "
@@ -132,6 +134,17 @@ def marks(source: Source) -> Blocks:
         caption = "No markers are named: any cut through a cohort would have some."
     title = "What marks each?" if real else "The groups"
     yield Table(title, list(columns), list(zip(*columns.values(), strict=True)), caption, [1])
+
+
+def _markers(source: Source, cluster: int) -> pd.DataFrame:
+    """Return the markers to which the search box gives a direction too."""
+    rows, tests = (
+        source.rows("markers", cluster=cluster),
+        source.rows("differential", cluster=cluster),
+    )
+    if rows.empty or tests.empty:
+        return rows
+    return rows.merge(tests.loc[tests["q_value"] < LEVEL, ["assay", "feature"]])
 
 
 def _findings(source: Source, cluster: int) -> list[str]:
@@ -195,7 +208,7 @@ def named_markers(source: Source, rows: pd.DataFrame, statistic: str) -> list[st
 
 @public
 def tree(source: Source) -> Blocks:
-    """A row for each subtype or subgroup that divides."""
+    """A row for each first split that is more than chance, and each deeper one that matters."""
     nodes = source.table("subgroups").set_index("subgroup")
     parents = nodes.index.map(lambda name: name.rpartition(".")[0])
     endpoint = next(iter(source.summary["endpoints"]), None)
@@ -205,6 +218,8 @@ def tree(source: Source) -> Blocks:
         tests = source.rows("split_survival", endpoint=endpoint, split=parent)
         q = tests["q_value"].iloc[0] if len(tests) else float("nan")
         differs = "differs" if q < LEVEL else "not shown to differ"
+        if verdict != "distinct" and not q < LEVEL and (verdict == "none" or "." in parent):
+            continue
         rows.append(
             [
                 subgroup_chip(source, parent),
@@ -216,7 +231,10 @@ def tree(source: Source) -> Blocks:
     if rows:
         width = 3 + any(row[3] != "–" for row in rows)
         heads = ["Group", "Divides into", "The parts are", f"{endpoint} between them"][:width]
-        caption = "Each group was examined again, alone. subgroups.tsv has the whole tree."
+        caption = (
+            "Each group was examined again, alone. Finer splits are listed only if they have gaps "
+            "or differ in survival; subgroups.tsv has the whole tree."
+        )
         yield Table("Do they divide further?", heads, [row[:width] for row in rows], caption)
 
 

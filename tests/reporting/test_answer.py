@@ -24,6 +24,7 @@ def cells(table, head):
     [
         ("distinct", "auto", "3 distinct subtypes among 65 samples"),
         ("continuum", "auto", "A continuum of 65 samples, cut into 3 groups"),
+        ("continuum", 3, "3 groups among 65 samples, not all of them parted by gaps"),
         ("none", "auto", "No evidence of subtypes among 65 samples"),
         ("none", 3, "No evidence that these 3 groups of 65 samples are subtypes"),
         ("inconclusive", "auto", "Inconclusive: 3 possible subtypes among 65 samples"),
@@ -31,7 +32,7 @@ def cells(table, head):
     ],
 )
 def test_each_verdict_has_its_headline(source, verdict, k, expected):
-    source = changed(source, verdict=verdict, k=k, confounded_by=["plate", "kit"])
+    source = changed(source, verdict=verdict, k=k, supported_k=[], confounded_by=["plate", "kit"])
     assert answer.headline(source) == expected
     assert source.label(3) == ("Subtype 3" if verdict == "distinct" else "Group 3")
     (text,) = answer.certainty(source)
@@ -78,9 +79,10 @@ def test_an_earlier_result_is_headed_only_by_gene_sets_beyond_chance(source):
     assert cells(table, "What sets it apart") == [("B: lower expression (20\xa0genes)",), (), ()]
 
 
-def test_the_tree_has_a_row_for_each_split(source):
+def test_the_tree_has_a_row_for_each_split_that_matters(source):
     nodes = [("1", 30, "continuum", 0.2), ("1.1", 20, "distinct", 0.01), ("1.2", 10, None, None)]
     nodes += [("1.1.1", 12, None, None), ("1.1.2", 8, None, None), ("3", 35, "none", 0.9)]
+    nodes += [("3.1", 20, "continuum", 0.5), ("3.2", 15, None, None), ("3.1.1", 10, None, None)]
     nodes = pd.DataFrame(nodes, columns=["subgroup", "n", "verdict", "p_value"])
     tests = pd.DataFrame({"endpoint": ["OS"], "split": "1.1", "q_value": 0.004})
     (table,) = answer.tree(changed(source, tables={"subgroups": nodes, "split_survival": tests}))
