@@ -172,6 +172,10 @@ def _leading(
 def marker_table(source: Source) -> Blocks:
     """The strongest markers, with their fold changes."""
     table = source.table("markers")
+    if source.anonymous:  # A difference in mutations or calls is one of shares, and so of counts.
+        table = table[~table["assay"].map(lambda assay: source.traits(assay).alterations)]
+        if table.empty:
+            return
     table = table.iloc[np.lexsort((-table["t"].abs(), table["assay"], table["cluster"]))]
     best = table.groupby(["cluster", "assay"]).head(max(2, 6 // table["assay"].nunique()))
     heads = {"cluster": "Subtype", "assay": "Assay", "feature": "Feature", "direction": "Direction"}
