@@ -89,8 +89,7 @@ def sections(source: Source) -> dict[str, list[Part]]:
         found[MAIN] = [cell_lines.scores]
         return found | {"Verdicts": verdicts, "Models": models} | closing
     if source.command == "predict":
-        validation: list[Part] = [prediction.validation, prediction.typicality]
-        return found | {"Validation": validation} | outcomes | closing
+        return found | prediction.SECTIONS | outcomes | closing
     found |= {
         "Changes": [comparison.transitions, comparison.subtypes, comparison.patients],
         "Evidence": evidence.EVIDENCE,

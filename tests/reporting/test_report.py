@@ -37,7 +37,7 @@ def test_a_run_draws_every_figure_as_a_file_of_its_own(out, result):
     expected = (
         "choice_of_k consensus heatmap map activity signatures markers shap_scores shap_features "
         "shap_assays shap_within_scores survival_OS forest_OS treatment_OS oncoprint_mutations "
-        "labels_subtype training baseline"
+        "labels_subtype training baseline variance levels members"
     )
     assert set(expected.split()) <= set(files)
     for file in files.values():
@@ -140,7 +140,7 @@ def test_a_notebook_gets_the_answer_and_figures(result, matrices, tmp_path):
 
 
 def test_every_table_that_the_report_asks_for_is_one_that_is_made():
-    made = {"clusters", "scores", "runs", "agreement", "matching", "typicality", "validation"}
+    made = {"clusters", "scores", "runs", "agreement", "matching"}
     made |= set(Findings.from_parts(Audit().to_parts()).tables)
     for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
         if module.name.endswith((".stage", ".changes")):
