@@ -74,7 +74,7 @@ def test_an_earlier_result_is_headed_only_by_gene_sets_beyond_chance(source):
     ]
     activity = pd.DataFrame(rows, columns=["gene_set", "assay", "difference", "random_high"])
     activity = activity.assign(cluster=1, n_features=20, random_low=-activity["random_high"])
-    tables = {"activity": activity, "differential": pd.DataFrame()}
+    tables = {"activity": activity, "differential": source.table("differential")[:0]}
     (table,) = answer.marks(changed(source, tables=tables, mutations={}))
     assert cells(table, "What sets it apart") == [("B: lower expression (20\xa0genes)",), (), ()]
 
