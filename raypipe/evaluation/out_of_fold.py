@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import pairwise_distances_argmin
 
 from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
@@ -130,7 +131,7 @@ def _refit(subject: Subject, settings: Settings, rows: np.ndarray, device: str) 
 
 
 def _assign(shared: tuple[Subject, Settings], rows: np.ndarray, device: str) -> _Assigned:
-    """Embed and cluster `rows` alone. Then assign everyone."""
+    """Embed and cluster `rows` alone. Then assign everyone to the nearest cluster mean."""
     subject, settings = shared
     names, scores, profiles = _refit(subject, settings, rows, device)
     cohort = subject.cohort.subset(rows)
@@ -141,10 +142,11 @@ def _assign(shared: tuple[Subject, Settings], rows: np.ndarray, device: str) -> 
     found = cluster.run_flat(
         inputs, settings.model_copy(update=briefly), Work(InlineEngine(device))
     )
+    centres = pd.DataFrame(profiles[rows]).groupby(found.labels).mean().to_numpy()
     standard = pd.DataFrame(standardise(scores, rows), columns=fitted.scores.columns[1:])
     return _Assigned(
         standard.reindex(columns=subject.scores.columns, fill_value=0).to_numpy(float),
-        found.assigner.similarities(profiles).argmax(axis=1),
+        pairwise_distances_argmin(profiles, centres),
     )
 
 

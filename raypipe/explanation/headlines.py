@@ -1,8 +1,10 @@
 """What should head each subtype: its strongest differences that are signed and beyond chance.
 
 Every candidate's effect is the cluster's mean less the rest's, in standard deviations of the whole
-cohort, so that a gene set, an arm and a mutation can be ranked together. Single features come last:
-the best of many thousands nearly always differs most, and says least.
+cohort, so that a gene set, an arm and a mutation can be ranked together. That effect nears
+its ceiling for any large set of weak genes, so among themselves gene sets go by their enrichment
+score times their genes' mean shift. Single features come last: the best of many thousands always
+differs much, and says least.
 """
 
 from collections.abc import Iterator, Mapping
@@ -40,7 +42,9 @@ def headlines(
     if not structured or not found:
         return pd.DataFrame(columns=list(COLUMNS)).astype(COLUMNS)
     table = pd.concat(found, ignore_index=True)
-    order = (-table["effect"].abs(), table["source"] == "feature", table["cluster"])
+    strength, is_set = table["effect"].abs(), table["source"] == "gene_set"
+    strength[is_set] = strength[is_set].groupby(table["cluster"]).cummin()  # Keeps their order.
+    order = (-strength, table["source"] == "feature", table["cluster"])
     table = table.iloc[np.lexsort(order)]
     table = table[table.groupby(["cluster", "source"]).cumcount() < table["source"].map(PER_SOURCE)]
     table = table.groupby("cluster").head(PER_SUBTYPE).reset_index(drop=True)
@@ -62,14 +66,11 @@ def _gene_sets(clusters: np.ndarray, tables: Tables, sets: GeneSets) -> Iterator
     if "gsea" not in tables:
         return
     enriched = tables["gsea"].query(f"q_value < {LEVEL}").rename(columns={"gene_set": "name"})
-    for scores, activity in (
-        ("gene_set_scores", "activity"),
-        ("signature_scores", "signature_activity"),
-    ):
-        if scores in tables:
-            rows = _beyond_chance(clusters, tables[activity], tables[scores])
-            rows = rows.merge(enriched[["cluster", "assay", "name", "nes"]])
-            yield _distinct(rows[rows["nes"] * rows["effect"] > 0], sets).assign(source="gene_set")
+    kinds = {"gene_set_scores": "activity", "signature_scores": "signature_activity"}
+    parts = [_beyond_chance(clusters, tables[kinds[t]], tables[t]) for t in kinds if t in tables]
+    if parts := [part for part in parts if len(part)]:
+        rows = pd.concat(parts).merge(enriched[["cluster", "assay", "name", "nes"]])
+        yield _distinct(rows[rows["nes"] * rows["effect"] > 0], sets).assign(source="gene_set")
 
 
 def _beyond_chance(
@@ -84,24 +85,20 @@ def _beyond_chance(
     above = activity["difference"] > activity["random_high"].clip(lower=0)
     below = activity["difference"] < activity["random_low"].clip(upper=0)
     names = {"gene_set": "name", "n_features": "n_genes", "difference": "effect"}
-    return activity.loc[differs & (above | below), ["cluster", "assay", *names]].rename(
+    return activity.loc[differs & (above | below), ["cluster", "assay", "mean_z", *names]].rename(
         columns=names
     )
 
 
 def _distinct(rows: pd.DataFrame, sets: GeneSets) -> pd.DataFrame:
-    """Drop each set that shares most of its genes with a stronger one of its cluster."""
-    rows = rows.sort_values("effect", key=np.abs, ascending=False, kind="stable")
-    kept: dict[int, set[str]] = {}
-    for _, own in rows.groupby("cluster"):
-        earlier: list[set[str]] = []
-        for position, name in zip(own.index, own["name"], strict=True):
-            genes = set(sets[name])
-            if all(2 * len(genes & other) <= min(len(genes), len(other)) for other in earlier):
-                earlier.append(kept.setdefault(position, genes))
-            if len(earlier) == PER_SOURCE["gene_set"]:
-                break
-    return rows.loc[list(kept)]
+    """Keep the two strongest sets each way, of those that do not mostly repeat a better one."""
+    rows = rows.iloc[np.argsort(-(rows["nes"] * rows["mean_z"]).abs().to_numpy(), kind="stable")]
+    kept = []
+    for _, own in rows.groupby([rows["cluster"], rows["nes"] > 0]):
+        first, *others = (set(sets[name]) for name in own["name"])
+        distinct = [2 * len(first & genes) <= min(len(first), len(genes)) for genes in others]
+        kept += list(own.index[[True, *distinct]][:2])
+    return rows[rows.index.isin(kept)]
 
 
 def _alterations(cohort: Cohort, tables: Tables) -> Iterator[pd.DataFrame]:

@@ -47,6 +47,19 @@ def test_the_strongest_set_leads_with_its_sign_and_a_near_copy_is_not_repeated()
     assert headlines_of(cohort, "none").empty
 
 
+def test_a_set_of_strong_genes_leads_a_large_one_whose_many_weak_genes_separate_better():
+    values = noise(3000)
+    values[:, :15] += 2.0 * FIRST + noise(1, 1)
+    values[:, 100:300] += 0.5 * FIRST
+    sets = {"strong": SETS["S0"], "large": [f"G{j:05}" for j in range(100, 300)]}
+    sets["large"] += [f"G{j:05}" for j in range(1000, 1250)]
+
+    first, second = headlines_of(cohort_of(expression=values), sets=sets).head(2).itertuples()
+
+    assert (first.name, second.name) == ("strong", "large")
+    assert first.effect < second.effect
+
+
 def test_noise_heads_nothing():
     assert headlines_of(cohort_of(expression=noise())).empty
 
