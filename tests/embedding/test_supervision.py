@@ -30,7 +30,7 @@ def with_classes(classes):
 def test_a_weak_signal_is_found_better_with_supervision(method):
     both = settings_of(method, None), settings_of(method, "class")
 
-    without, found = (reported(discover(COHORT, OUTCOMES, s), "class", s) for s in both)
+    without, found = (reported(discover(*simulate(0, n=250), s), "class", s) for s in both)
 
     assert found["auc"] > max(without["auc"] + 0.1, 0.9)
     assert found["ari"] > without["ari"] + 0.3

@@ -51,7 +51,7 @@ def simulate(seed: int, *, shuffled: bool = False, n: int = 150) -> tuple[Cohort
 
 def settings_of(method: str | Sequence[str], supervise: str | None) -> Settings:
     """Return the settings of a quick run with two clusters."""
-    chosen = {"method": method, "supervise": supervise}
+    chosen = {"method": method, "supervise": supervise, "k_max": 2}
     return Settings.model_validate({"protocol": "quick", "k": 2, "permutations": 0, **chosen})
 
 
