@@ -1,7 +1,7 @@
 """Ingestion speed beside `pandas.read_csv`, and peak memory on a 450k methylation table.
 
 python benchmarks/ingest.py speed
-python benchmarks/ingest.py memory
+python benchmarks/ingest.py memory [--format parquet] [--features 450000] [--samples 1000] [--run]
 """
 
 import argparse
@@ -11,32 +11,41 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 
+import raypipe
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.io.matrix import read_matrix
 
-BLOCK_ROWS = 10_000
+BLOCK_ROWS = 30_000
 
 
-def write_matrix(
-    path: Path, names: pd.Index, n_samples: int, draw: Callable[[tuple[int, int]], np.ndarray]
-) -> None:
-    """Write a table with features in rows, a block at a time."""
+def write_text(path: Path, names: pd.Index, block: np.ndarray) -> None:
+    """Write a table with features in rows, which repeats a `block` of rows under new names."""
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    samples, text = [f"sample{i}" for i in range(block.shape[1])], pa.BufferOutputStream()
+    pyarrow.csv.write_csv(pa.table(list(block.T), names=samples), text, options)
+    lines = text.getvalue().to_pybytes().splitlines(keepends=True)
     with path.open("wb") as stream:
-        stream.write("\t".join(["id", *(f"sample{i}" for i in range(n_samples))]).encode() + b"\n")
-        for start in range(0, len(names), BLOCK_ROWS):
-            rows = names[start : start + BLOCK_ROWS]
-            columns = [pa.array(rows), *draw((n_samples, len(rows))).round(4)]
-            block = pa.table(columns, names=[str(i) for i in range(len(columns))])
-            pyarrow.csv.write_csv(block, stream, options)
+        stream.write("\t".join(["id", *samples]).encode() + b"\n")
+        stream.writelines(name.encode() + b"\t" + line for name, line in zip(names, cycle(lines)))
+
+
+def write_parquet(path: Path, names: pd.Index, block: np.ndarray) -> None:
+    """Write the same table as one row group, as pandas would."""
+    columns = {
+        f"sample{i}": pa.chunked_array([column] * -(-len(names) // len(block)))[: len(names)]
+        for i, column in enumerate(block.T)
+    }
+    pyarrow.parquet.write_table(pa.table({"id": pa.array(names), **columns}), path)
 
 
 def speed(folder: Path, n_features: int = 20_000, n_samples: int = 1_000) -> None:
@@ -44,7 +53,7 @@ def speed(folder: Path, n_features: int = 20_000, n_samples: int = 1_000) -> Non
     rng = np.random.default_rng(0)
     path = folder / "expression.tsv"
     genes = "GENE" + pd.RangeIndex(n_features).astype(str)
-    write_matrix(path, genes, n_samples, lambda shape: rng.normal(8, 2, shape))
+    write_text(path, genes, rng.normal(8, 2, (n_features, n_samples)).round(4))
     study = load_study({"assays": {"expression": path}})
     contenders: dict[str, Callable[[], object]] = {
         "pandas.read_csv": lambda: pd.read_csv(path, sep="\t", index_col=0),
@@ -62,40 +71,53 @@ def speed(folder: Path, n_features: int = 20_000, n_samples: int = 1_000) -> Non
         print(f"{name:35} {wall:5.2f} s  ({cpu:.2f} s of CPU)")
 
 
-def _ingest_and_report(folder: Path, float32_bytes: int) -> None:
-    start = time.perf_counter()
-    study = {
-        "assays": {"methylation": folder / "methylation.tsv"},
-        "annotation": {"probes": folder / "probes.tsv"},
-        "gene_sets": {f"set{i}": [f"GENE{j}" for j in range(i, 20_000, 400)] for i in range(200)},
-    }
-    read_study(load_study(study), needs_pathways=True)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    print(
-        f"peak {peak / 1e9:.2f} GB, {peak / float32_bytes:.2f} times the float32 size; "
-        f"{time.perf_counter() - start:.0f} s ({time.process_time():.0f} s of CPU)"
-    )
-
-
-def memory(folder: Path, n_features: int = 450_000, n_samples: int = 500) -> None:
-    """Ingest in a fresh process, whose whole resident memory counts."""
-    rng = np.random.default_rng(0)
+def _write_array(path: Path, n_features: int, n_samples: int) -> None:
     numbers = pd.RangeIndex(n_features)
     probes = "cg" + numbers.astype(str).str.zfill(8)
-    write_matrix(folder / "methylation.tsv", probes, n_samples, rng.random)
+    block = np.random.default_rng(0).random((n_samples, min(BLOCK_ROWS, n_features))).round(4).T
+    (write_text if path.suffix == ".tsv" else write_parquet)(path, probes, block)
     genes = "GENE" + (numbers % 20_000).astype(str)
-    pd.DataFrame({"probe": probes, "gene": genes}).to_csv(folder / "probes.tsv", sep="\t")
-    print(f"{n_features:,} x {n_samples:,}", flush=True)
-    process = multiprocessing.get_context("spawn").Process(
-        target=_ingest_and_report, args=(folder, 4 * n_features * n_samples)
+    pd.DataFrame({"probe": probes, "gene": genes}).to_csv(path.with_name("probes.tsv"), sep="\t")
+
+
+def _read_and_report(path: Path, whole_run: bool) -> None:
+    study = {
+        "assays": {"methylation": path},
+        "annotation": {"probes": path.with_name("probes.tsv")},
+        "gene_sets": {f"set{i}": [f"GENE{j}" for j in range(i, 20_000, 400)] for i in range(200)},
+    }
+    if whole_run:
+        settings = {"engine": "inline", "protocol": "quick"}
+        raypipe.run(study | settings, path.with_name("out"), quiet=True)
+    else:
+        read_study(load_study(study), needs_pathways=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    print(f"peak {peak / 2**30:.2f} GiB; {time.process_time():.0f} s of CPU")
+
+
+def memory(path: Path, n_features: int, n_samples: int, whole_run: bool) -> None:
+    """Write and read in fresh processes, so that the reader's whole resident memory counts."""
+    print(
+        f"{n_features:,} x {n_samples:,}, {4 * n_features * n_samples / 2**30:.2f} GiB as float32"
     )
-    process.start()
-    process.join()
+    for target, args in ((_write_array, (n_features, n_samples)), (_read_and_report, (whole_run,))):
+        process = multiprocessing.get_context("spawn").Process(target=target, args=(path, *args))
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measure ingestion.")
     parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("--format", choices=["tsv", "parquet"], default="tsv")
+    parser.add_argument("--features", type=int, default=450_000)
+    parser.add_argument("--samples", type=int, default=1_000)
+    parser.add_argument("--run", action="store_true", help="measure a whole quick run")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"speed": speed, "memory": memory}[parser.parse_args().what](Path(scratch))
+        if given.what == "speed":
+            speed(Path(scratch))
+        else:
+            array = Path(scratch, f"methylation.{given.format}")
+            memory(array, given.features, given.samples, given.run)

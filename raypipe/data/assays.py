@@ -1,7 +1,11 @@
 """From the raw values of one assay to an `Assay`: transformed, filtered and linked to genes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from math import ceil
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -19,36 +23,37 @@ from raypipe.data.transforms import (
     fit_recipe,
 )
 from raypipe.errors import InputError
+from raypipe.io import spill
 from raypipe.io.audit import Audit
+from raypipe.io.spill import Values
 from raypipe.notes import listing, note
 from raypipe.stats.matching import equal_rows
-from raypipe.stats.scaling import moments, row_blocks
+from raypipe.stats.scaling import moments
 
 MIN_MUTATED_SHARE = 0.03
 MIN_VARYING_SHARE = 0.02
 MIN_OBSERVED_SHARE = 0.2
-_TILE = 512
 
 
 def gather(
-    raw: np.ndarray, names: pd.Series, columns: np.ndarray, *, any_of: bool
-) -> tuple[pd.Series, np.ndarray]:
+    raw: Values,
+    names: pd.Series,
+    columns: np.ndarray,
+    *,
+    any_of: bool,
+    max_features: float = np.inf,
+) -> tuple[pd.Series, Values]:
     """Return the sorted names and their values, shape ``(len(columns), n_names)``.
 
     `names` is indexed by the rows of `raw`. Rows that share a name are averaged or, with
-    `any_of`, reduced to their largest value.
+    `any_of`, reduced to their largest value. With over `max_features` names, which are about to be
+    cut, the values may lie on disk.
     """
     codes, features = pd.factorize(names, sort=True)
     order = np.argsort(codes, kind="stable")
     rows, sizes = names.index.to_numpy()[order], np.bincount(codes)
     first = rows[np.cumsum(sizes) - sizes]
-    values = np.empty((len(columns), len(features)), np.float32)
-    if raw.flags.f_contiguous:
-        for start in range(0, len(columns), 16):
-            values[start : start + 16] = raw.T[columns[start : start + 16]][:, first]
-    else:
-        for start in range(0, len(first), _TILE):
-            values[:, start : start + _TILE] = raw[first[start : start + _TILE]].T[columns]
+    values = spill.select(raw.T, columns, first, in_memory=len(features) <= max_features)
 
     repeated = sizes > 1
     members, starts = rows[np.repeat(repeated, sizes)], np.cumsum(sizes[repeated]) - sizes[repeated]
@@ -86,7 +91,7 @@ class RawAssay:
     file: str
     samples: pd.Index
     features: pd.Series
-    values: np.ndarray
+    values: Values
 
 
 @dataclass(frozen=True)
@@ -108,9 +113,8 @@ def transform_assay(
     """Transform the values in place, and keep at most `max_features` of them."""
     spec, features, values = inputs.assays[raw.name], raw.features, raw.values
     for code in scales.missing_codes(values, spec.kind):
-        coded = values == code
-        values[coded] = np.nan
-        audit.note("Assays", note("missing_code", assay=raw.name, code=code, n=coded.sum()))
+        n_coded = _blank_out(values, partial(np.equal, code))
+        audit.note("Assays", note("missing_code", assay=raw.name, code=code, n=n_coded))
     # The samples are compared first, as the cells of those on another scale would pass for strays.
     _require_one_scale(raw, spec, batches, audit)
     scale = scales.guess_scale(values, spec.kind) if spec.scale == "auto" else spec.scale
@@ -118,10 +122,10 @@ def transform_assay(
     cut = len(features) > inputs.max_features and scale != "binary"
     recipe = fit_recipe(values, spec.kind, scale, spec.normalize, cut=cut)
     if recipe.zeros_undetected:
-        values[values == 0] = np.nan
+        _blank_out(values, partial(np.equal, 0))
     if scale == "binary":
         recipe.apply_in_place(values)
-        return Transformed(features, values, _faults(values, recipe), recipe)
+        return Transformed(features, values[:], _faults(values, recipe), recipe)
 
     faults = _faults(values, recipe)  # Normalising makes a constant feature vary.
     if spec.normalize != "none":
@@ -129,16 +133,28 @@ def transform_assay(
     recipe.apply_in_place(values)
     if cut:
         usable = ~np.logical_or.reduce(list(faults.values()))
-        best = np.argsort(-moments(values).variance * usable, kind="stable")[: inputs.max_features]
+        variance = moments(cast(np.ndarray, values)).variance  # It reads only blocks of rows.
+        best = np.argsort(-variance * usable, kind="stable")[: inputs.max_features]
         audit.note("Dropped", note("assay_cut", assay=raw.name, n=len(best), total=len(features)))
         best.sort()
-        features, values = features[best].reset_index(drop=True), values.take(best, axis=1)
+        features = features[best].reset_index(drop=True)
+        values = spill.select(values, np.arange(len(values)), best, in_memory=True)
         faults = {reason: fault[best] for reason, fault in faults.items()}
         if recipe.reference:  # New samples will have only the features that are kept.
             reference = [recipe.reference[at] for at in best]
             recipe = replace(recipe, reference=reference, n_features=len(best))
             recipe.match_reference(values)
-    return Transformed(features, values, faults, recipe)
+    return Transformed(features, np.ascontiguousarray(values), faults, recipe)
+
+
+def _blank_out(values: Values, test: Callable[[np.ndarray], np.ndarray]) -> int:
+    """Turn the cells that pass a test into gaps, and count them."""
+    count = 0
+    for rows in spill.row_slices(values):
+        if (found := test(block := values[rows])).any():
+            values[rows] = np.where(found, np.nan, block)
+            count += int(found.sum())
+    return count
 
 
 def _require_one_scale(
@@ -170,32 +186,31 @@ def _require_one_scale(
 def _remove_strays(raw: RawAssay, spec: AssayInput, scale: str, audit: Audit) -> None:
     """Turn the few cells that cannot be on the scale into gaps, and name them."""
     values, (least, most) = raw.values, scales.credible_range(raw.values, spec.kind, scale)
-    low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+    low, high = spill.value_range(values)
     if not (low < least or high > most):
         return
-    rows, columns = np.nonzero((values < least) | (values > most))
-    if spec.scale != "auto" and len(rows) > max(1, scales.MAX_STRAY_SHARE * values.size):
+
+    def is_stray(block: np.ndarray) -> np.ndarray:
+        return (block < least) | (block > most)
+
+    cells = [
+        note("cell", gene=raw.features[j], samples=raw.samples[i], values=f"{values[i, j]:g}")
+        for i, j in islice(spill.find(values, is_stray), 5)
+    ]
+    n_strays = _blank_out(values, is_stray)
+    if spec.scale != "auto" and n_strays > max(1, scales.MAX_STRAY_SHARE * values.size):
         raise InputError(
             f"{raw.file}: `assays.{raw.name}.scale` is {scale}, but the values run from {low:.4g} "
             f"to {high:.4g}. Correct the setting, or remove it to have the scale detected."
         )
-    cells = [
-        note("cell", gene=raw.features[j], samples=raw.samples[i], values=f"{values[i, j]:g}")
-        for i, j in zip(rows[:5], columns[:5], strict=True)
-    ]
-    audit.warnings.append(note("stray_cells", assay=raw.name, n=len(rows), term=scale, cells=cells))
-    values[rows, columns] = np.nan
+    audit.warnings.append(note("stray_cells", assay=raw.name, n=n_strays, term=scale, cells=cells))
 
 
-def _faults(values: np.ndarray, recipe: Recipe) -> dict[str, np.ndarray]:
+def _faults(values: Values, recipe: Recipe) -> dict[str, np.ndarray]:
     """Return the features that are too rare or too constant to inform subtypes, by reason."""
-    low, high, n_samples = (
-        np.fmin.reduce(values, axis=0),
-        np.fmax.reduce(values, axis=0),
-        len(values),
-    )
+    (low, high), n_samples = spill.extremes(values), len(values)
     observed, above, below = np.zeros((3, values.shape[1]), np.int32)
-    for block in row_blocks(values):
+    for block in spill.blocks(values):
         observed += (block == block).sum(axis=0, dtype=np.int32)
         above += (block > low).sum(axis=0, dtype=np.int32)
         below += (block < high).sum(axis=0, dtype=np.int32)
@@ -252,7 +267,7 @@ def finish_assay(
         if (sizes < MIN_BATCH).any():
             small = sizes.index[sizes < MIN_BATCH].astype(str)
             audit.warnings.append(note("batch_too_small", assay=name, values=small))
-    gaps = sum(np.isnan(block).sum() for block in row_blocks(values)) / values.size
+    gaps = sum(np.isnan(block).sum() for block in spill.blocks(values)) / values.size
     code = "assay_summary_with_gaps" if gaps else "assay_summary"
     counts = {"n": len(discovery), "discovery": discovery.sum(), "gaps": gaps}
     audit.note("Assays", note(code, assay=name, term=transform, **counts))

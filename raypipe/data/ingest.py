@@ -228,7 +228,11 @@ class _Ingestion:
         names = name_rows(name, spec, matrix, what, self.annotation, audit)
         columns_in_order = columns.sort_index()
         features, values = gather(
-            matrix.values, names, columns_in_order.to_numpy(), any_of=traits.binary
+            matrix.values,
+            names,
+            columns_in_order.to_numpy(),
+            any_of=traits.binary,
+            max_features=study.max_features,
         )
         raw = RawAssay(name, matrix.name, columns_in_order.index, features, values)
         typed, known = matrix.rows, matrix.loci if isinstance(matrix, SegmentMatrix) else None

@@ -222,8 +222,9 @@ def mask_unsequenced(
     columns that far outnumber those, in a cohort whose tumours have many, were filled in.
     One tumour in a hundred may be too impure to show any.
     """
-    burden = (matrix.values > 0).sum(axis=0)
-    blank = (burden == 0) & ~np.isnan(matrix.values).all(axis=0)
+    values = matrix.values[:]
+    burden = (values > 0).sum(axis=0)
+    blank = (burden == 0) & ~np.isnan(values).all(axis=0)
     if isinstance(matrix, VariantMatrix) or spec.blank_samples == "wild_type" or not blank.any():
         return
     typical = np.median(burden[burden > 0]) if burden.any() else 0

@@ -17,16 +17,14 @@ from raypipe.io import files, gdc, r_objects
 from raypipe.io import matrix as annotated
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import Table, label_key
-from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_frame, from_table, tidy
+from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_table, tidy
 from raypipe.io.tables import (
     Sheet,
     collect,
     find_column,
     frame_table,
-    load_frame,
     open_table,
     to_numbers,
-    with_names,
 )
 from raypipe.notes import listing, note
 
@@ -219,7 +217,8 @@ def read_assay(
         return None
 
     def by_frame(frame: pd.DataFrame, sequenced: Sequence[str] = ()) -> Matrix:
-        return by_columns(frame_table(frame, source), sequenced) or from_frame(frame, source)
+        table = frame_table(frame, source)
+        return by_columns(table, sequenced) or from_table(table)
 
     def by_sheet(folder: str, sheet: files.Source | None) -> Matrix:
         download = gdc.find_download(folder, name, spec.kind, sheet)
@@ -234,7 +233,7 @@ def read_assay(
         matrix = annotated.read_annotated(spec.path, modality=modality, layer=spec.layer)
     elif extension in r_objects.EXTENSIONS:
         found = r_objects.read_values(spec.path, wanted=spec.object, hint=name, layer=spec.layer)
-        matrix = by_frame(with_names(found.frame, source))
+        matrix = by_frame(found.frame)
         if found.layer is not None:
             matrix = replace(matrix, features_in_rows=True)
             matrix.notes.append(note("layer_read", values=found.layer))
@@ -242,8 +241,8 @@ def read_assay(
         matrix = by_sheet(spec.path, spec.sample_sheet)
         if spec.sample_sheet is not None:
             audit.record(spec.sample_sheet)
-    elif (frame := load_frame(spec.path)) is not None:
-        matrix = by_frame(frame)
+    elif isinstance(spec.path, pd.DataFrame):
+        matrix = by_frame(spec.path)
     else:
         with open_table(spec.path, sheet=Sheet(spec.sheet, name, must_be_alone=True)) as table:
             matrix = by_columns(table) or from_table(table)
@@ -286,7 +285,8 @@ def _read_long(name: str, spec: AssayInput, table: Table, headers: Mapping[str, 
     labelled = label_key(headers["sample"]) in map(label_key, _LONG_SAMPLE)
     repeats = [len(rows) / rows[key].nunique() for key in ("sample", "feature")]
     if sum(map(bool, table.columns)) == 3 and (repeats[0] == 1 if labelled else min(repeats) < 2):
-        return from_frame(rows.rename(columns=headers), table.name)  # A matrix, if a narrow one
+        # A matrix, if a narrow one
+        return from_table(frame_table(rows.rename(columns=headers), table.name))
     # Files joined end to end repeat their header.
     rows = rows[~rows["sample"].isin(["", headers["sample"]])]
     if "part" in rows:

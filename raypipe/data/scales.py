@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.config.kinds import KINDS
-from raypipe.stats.scaling import moments, row_blocks
+from raypipe.io.spill import Values, blocks, value_range
+from raypipe.stats.scaling import moments
 
 LARGEST_LOG = 50
 RANGES = {
@@ -26,12 +27,12 @@ _SMALLEST_STRAY_LOG = 30
 _MIN_FEATURES = 20
 
 
-def thin(values: np.ndarray) -> np.ndarray:
+def thin(values: Values) -> np.ndarray:
     """Return an even spread of samples and features, enough to judge a distribution."""
     return values[:: max(1, len(values) // 100), :: max(1, values.shape[1] // 5_000)]
 
 
-def _bulk(values: np.ndarray) -> np.ndarray:
+def _bulk(values: Values) -> np.ndarray:
     """Return the sorted values of a spread, without the outer 1%, or 3 cells, on each side."""
     seen = thin(values)
     seen = np.sort(seen[~np.isnan(seen)]).astype(np.float64)
@@ -39,7 +40,7 @@ def _bulk(values: np.ndarray) -> np.ndarray:
     return seen[cut : len(seen) - cut]
 
 
-def guess_scale(values: np.ndarray, kind: str) -> str:
+def guess_scale(values: Values, kind: str) -> str:
     """Tell the scale of an assay from its values."""
     traits, spread = KINDS[kind], thin(values)
     if traits.binary:
@@ -114,21 +115,21 @@ def _is_unlogged(values: np.ndarray, positive: np.ndarray) -> bool:
     return bool(level @ scatter > (0.85 if small else 0.6) * (level @ level))
 
 
-def missing_codes(values: np.ndarray, kind: str) -> list[float]:
+def missing_codes(values: Values, kind: str) -> list[float]:
     """Return the numbers, such as -999, that stand far from all others and mean "not measured"."""
     traits, codes = KINDS[kind], []
-    for sign, extreme in ((-1, np.fmin), (1, np.fmax)):
-        code = float(extreme.reduce(values, axis=None))
+    for sign, extreme, code in zip((-1, 1), (np.fmin, np.fmax), value_range(values), strict=True):
         beta = code == -1 and traits.measures == "methylation"
         if not (beta or sign * code in _MISSING_CODES) or (traits.binary and sign > 0):
             continue
-        rest = sign * extreme.reduce(values, axis=None, where=values != code, initial=np.nan)
+        others = [extreme.reduce(block[block != code], initial=np.nan) for block in blocks(values)]
+        rest = sign * extreme.reduce(others)
         if rest <= (0 if beta else code / -3 if sign < 0 else min(100, code / 3)):
             codes.append(code)
     return codes
 
 
-def credible_range(values: np.ndarray, kind: str, scale: str) -> tuple[float, float]:
+def credible_range(values: Values, kind: str, scale: str) -> tuple[float, float]:
     """Return the limits beyond which a cell cannot be on the same scale as the rest."""
     if scale in RANGES:
         return RANGES[scale]
@@ -142,7 +143,7 @@ def credible_range(values: np.ndarray, kind: str, scale: str) -> tuple[float, fl
     return min(bulk[0] - reach, -_SMALLEST_STRAY_LOG), max(bulk[-1] + reach, _SMALLEST_STRAY_LOG)
 
 
-def zeros_are_undetected(values: np.ndarray, kind: str, scale: str) -> bool:
+def zeros_are_undetected(values: Values, kind: str, scale: str) -> bool:
     """Tell whether a 0 stands for a feature that was not quantified, as MaxQuant writes it."""
     traits = KINDS[kind]
     if traits.measures != "unknown" and not traits.detection_limit:
@@ -163,7 +164,7 @@ class MixedScales(NamedTuple):
     second_holds: str
 
 
-def mixed_scales(values: np.ndarray, kind: str, *, ranked: bool) -> MixedScales | None:
+def mixed_scales(values: Values, kind: str, *, ranked: bool) -> MixedScales | None:
     """Return the samples on each of two scales, if there are two.
 
     If the samples will be `ranked`, logarithms to different bases do no harm and are not sought.
@@ -233,7 +234,7 @@ def _mixed_abundances(
 def row_quantiles(values: np.ndarray, shares: list[float] | np.ndarray) -> np.ndarray:
     """Return each row's nearest values to the `shares`, gaps aside: ``(n_shares, n_rows)``."""
     found = []
-    for block in row_blocks(values):
+    for block in blocks(values):
         last = (~np.isnan(block)).sum(axis=1, keepdims=True) - 1
         at = np.rint(last * np.asarray(shares)).astype(np.intp)
         found.append(np.take_along_axis(np.sort(block, axis=1), at, axis=1))

@@ -19,6 +19,7 @@ from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
 from raypipe.io.matrix import Matrix, require_unique
+from raypipe.io.spill import extremes
 from raypipe.notes import Note, listing, note
 
 MAX_SAMPLES = 100_000
@@ -112,7 +113,7 @@ def _tumours(
         table.loc[plain, "rank"] = table.loc[plain, "tissue"] = rank
         table["barcode"] |= plain
     require_unique(pd.Index(table["sample"][~table["barcode"]]), "sample", matrix.name)
-    low, high = (f.reduce(matrix.values, axis=0)[table.index] for f in (np.fmin, np.fmax))
+    low, high = (extreme[table.index] for extreme in extremes(matrix.values))
     failed = KINDS[spec.kind].abundance and len(matrix.rows) >= MIN_DEPTH_FEATURES
     empty = np.isnan(low) | (failed & (low == high))
     reason = note("dropped_unsequenced" if KINDS[spec.kind].binary else "dropped_empty")

@@ -8,9 +8,10 @@ import pandas as pd
 from raypipe.config.kinds import KINDS
 from raypipe.data.scales import LARGEST_LOG, row_quantiles, thin, zeros_are_undetected
 from raypipe.errors import InputError
+from raypipe.io.spill import Values, blocks, update
 from raypipe.notes import listing
 from raypipe.stats.ranks import match_quantiles
-from raypipe.stats.scaling import group_moments, moments, row_blocks
+from raypipe.stats.scaling import group_moments, moments
 
 MIN_QUANTILE_FEATURES = 500
 MIN_DEPTH_FEATURES = 100
@@ -68,22 +69,28 @@ class Recipe:
         self.apply_in_place(result)
         return result
 
-    def apply_in_place(self, values: np.ndarray) -> None:
+    def apply_in_place(self, values: Values) -> None:
         """Transform float32 values with little extra memory."""
-        for block in row_blocks(values):
-            block[:] = self._rescale(block)
-            if self.quantiles:
-                block[:] = match_quantiles(block, np.array(self.quantiles))
-            if self.centred:
-                block[:] = _less_row_means(block)
+        quantiles = np.array(self.quantiles)
+
+        def transformed(block: np.ndarray) -> np.ndarray:
+            block = self._rescale(block).astype(np.float32, copy=False)
+            block = match_quantiles(block, quantiles) if self.quantiles else block
+            return _less_row_means(block) if self.centred else block
+
+        update(values, transformed)
         self.match_reference(values)
 
-    def match_reference(self, values: np.ndarray) -> None:
+    def match_reference(self, values: Values) -> None:
         """Move each sample of transformed values to the level of `reference`, in place."""
         usual = np.array(self.reference, np.float32)
         anchors = np.flatnonzero(~np.isnan(usual))
-        for block in row_blocks(values) if len(anchors) else ():
-            block -= np.nan_to_num(row_quantiles(block[:, anchors] - usual[anchors], [0.5]).T)
+
+        def levelled(block: np.ndarray) -> np.ndarray:
+            return block - np.nan_to_num(row_quantiles(block[:, anchors] - usual[anchors], [0.5]).T)
+
+        if len(anchors):
+            update(values, levelled)
 
     def _rescale(self, values: np.ndarray) -> np.ndarray:
         if self.zeros_undetected:
@@ -133,7 +140,7 @@ class Recipe:
 
 
 def fit_recipe(
-    values: np.ndarray, kind: str, scale: str, normalize: str = "auto", *, cut: bool = False
+    values: Values, kind: str, scale: str, normalize: str = "auto", *, cut: bool = False
 ) -> Recipe:
     """Choose and freeze the transform of raw values, shape ``(n_samples, n_features)``.
 
@@ -147,12 +154,14 @@ def fit_recipe(
     elif scale == "linear" and 0 < np.fmax.reduce(spread, axis=None) <= LARGEST_LOG:
         recipe = replace(recipe, offset=float(np.quantile(spread[spread > 0], 0.1)))
 
-    raw = values[:: max(1, len(values) // 100)]
     automatic = normalize == "auto" and KINDS[kind].abundance and scale != "none"
+    if not (automatic or normalize == "quantile" or scale == "counts"):
+        return recipe
+    raw = values[:: max(1, len(values) // 100)]
     if n_features >= MIN_DEPTH_FEATURES and (
         scale == "counts" or (automatic and scale == "linear" and _varies_in_depth(recipe, raw))
     ):
-        totals = [np.nansum(block, axis=1, dtype=np.float64) for block in row_blocks(values)]
+        totals = [np.nansum(block, axis=1, dtype=np.float64) for block in blocks(values)]
         recipe = replace(recipe, depth=float(np.median(np.concatenate(totals))))
     if normalize != "quantile" and not (automatic and n_features >= MIN_DEPTH_FEATURES):
         return recipe
@@ -222,7 +231,7 @@ def _has_uneven_gaps(values: np.ndarray) -> bool:
     return bool(gaps.mean() > MAX_QUANTILE_GAPS or faint.mean() - abundant.mean() > _FEW_GAPS)
 
 
-def faint_features(values: np.ndarray, kind: str, recipe: Recipe) -> np.ndarray:
+def faint_features(values: Values, kind: str, recipe: Recipe) -> np.ndarray:
     """Return the features of raw values whose detection follows the samples' detection rate.
 
     The features are put in bins by their level where they are detected. A bin is too faint if the
@@ -238,7 +247,7 @@ def faint_features(values: np.ndarray, kind: str, recipe: Recipe) -> np.ndarray:
     if np.mean(spread > floor) > 1 - _FEW_GAPS / 2:
         return faint
     rate, counts, totals = [], np.zeros(width), np.zeros(width)
-    for block in row_blocks(values):
+    for block in blocks(values):
         seen = block > floor
         rate.append(seen.sum(axis=1))
         counts += seen.sum(axis=0)

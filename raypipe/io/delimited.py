@@ -237,10 +237,17 @@ def _split_regular(text: str, separator: str, width: int) -> Block | None:
     """
     if separator == " " and "  " in text:
         return None
-    rows = pc.split_pattern(pa.array(text.strip("\n").split("\n")), separator)
-    if (rows.value_lengths().to_numpy() != width).any():
+    data, mark = text.strip("\n").encode() + b"\n", separator.encode()
+    codes = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero((codes == mark[0]) | (codes == ord("\n")))
+    if not np.array_equal(
+        np.flatnonzero(codes[ends] == ord("\n")), np.arange(width - 1, len(ends), width)
+    ):
         return None
-    cells = rows.flatten()
+    offsets = np.zeros(len(ends) + 1, np.int32)
+    offsets[1:] = ends - np.arange(len(ends))
+    content = data.translate(None, mark + b"\n")
+    cells = pa.StringArray.from_buffers(len(ends), pa.py_buffer(offsets), pa.py_buffer(content))
     if '"' in text:
         quoted = pc.and_(pc.starts_with(cells, '"'), pc.ends_with(cells, '"'))
         inside = pc.count_substring(cells.filter(quoted), '"').to_numpy()

@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.errors import InputError
-from raypipe.io import files
+from raypipe.io import files, spill
 from raypipe.io.delimited import Block, Table, is_text_row, label_key
 from raypipe.io.files import Source
 from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number, matching
-from raypipe.io.tables import Sheet, as_text, load_frame, open_table
+from raypipe.io.tables import Sheet, TypedTable, as_text, frame_table, open_table
 from raypipe.notes import Note, note
 
 # Headers of columns that name or describe a row, best name first, as `label_key` spells them.
@@ -56,6 +56,7 @@ _NAMING = FEATURE_HEADERS + SAMPLE_HEADERS + _NEUTRAL_HEADERS
 _SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "ensembl", "geneid")
 _TOTALS = r"(?i)(grand )?totals?:?|sum:?"
 _PROBE_ROWS = 50
+_CELLS_AT_ONCE = 2**22
 MAX_VALUE = 1e15
 EXTENSIONS = (".h5ad", ".h5mu")
 
@@ -83,7 +84,7 @@ class Matrix:
     name: str
     rows: pd.Index
     columns: pd.Index
-    values: np.ndarray
+    values: spill.Values
     corner: str = ""
     second_names: pd.Index | None = None
     features_in_rows: bool | None = None
@@ -97,9 +98,9 @@ class Matrix:
         if not unwanted.any():
             return self
         second = None if self.second_names is None else self.second_names[~unwanted]
-        return replace(
-            self, rows=self.rows[~unwanted], values=self.values[~unwanted], second_names=second
-        )
+        kept = np.flatnonzero(~unwanted)
+        values = spill.select(self.values, kept, np.arange(len(self.columns)))
+        return replace(self, rows=self.rows[kept], values=values, second_names=second)
 
     def transposed(self) -> Self:
         """Swap rows and columns, without a copy."""
@@ -114,7 +115,7 @@ def read_sample_table(source: Source | PathLike[str]) -> pd.DataFrame:
     matrix = read_matrix(source, dtype=np.float64)
     require_unique(matrix.rows, "sample", matrix.name)
     require_unique(matrix.columns, "column", matrix.name)
-    frame = pd.DataFrame(matrix.values, matrix.rows.rename("sample"), matrix.columns)
+    frame = pd.DataFrame(matrix.values[:], matrix.rows.rename("sample"), matrix.columns)
     return frame.sort_index().sort_index(axis=1)
 
 
@@ -132,8 +133,6 @@ def require_unique(labels: pd.Index, what: str, name: str) -> None:
 
 def read_matrix(source: Source, *, dtype: type = np.float32) -> Matrix:
     """Read a table of numbers in any format."""
-    if (frame := load_frame(source)) is not None:
-        return from_frame(frame, files.describe(source), dtype=dtype)
     with open_table(source, sheet=Sheet(must_be_alone=True)) as table:
         return from_table(table, dtype=dtype)
 
@@ -222,6 +221,8 @@ def _data_blocks(table: Table, skip: int) -> Iterator[Block]:
 
 def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
     """Read the numbers of an open table, a block at a time."""
+    if isinstance(table, TypedTable):
+        return _from_typed(table, dtype)
     gct = _gct_shape(table)
     blocks = _data_blocks(table, skip=gct[3] if gct else 0)
     first = next(blocks)
@@ -231,18 +232,19 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
         roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
     numeric = np.isin(np.arange(first.width), roles.values)
     headers = [table.columns[i] for i in roles.values]
-    reader, buffer, names = NumberReader(), bytearray(), []
-    n_rows = 0
-    for block in chain([first], blocks):
-        n_rows += len(block)
-        files.require_size(table.name, n_rows, len(roles.values), max_rows=files.MAX_FEATURES)
-        names.append([block.column(i) for i in roles.names + roles.flags])
-        cells = block.cells.filter(np.tile(numeric, len(block)))
-        values = _read_cells(reader, cells, names[-1][0], headers, table.name)
-        with np.errstate(over="ignore"):
-            buffer += values.astype(dtype).data  # Grows in place.
+    reader, names = NumberReader(), []
+
+    def numbers() -> Iterator[np.ndarray]:
+        n_rows = 0
+        for block in chain([first], blocks):
+            n_rows += len(block)
+            files.require_size(table.name, n_rows, len(headers), max_rows=files.MAX_FEATURES)
+            names.append([block.column(i) for i in roles.names + roles.flags])
+            cells = block.cells.filter(np.tile(numeric, len(block)))
+            yield _read_cells(reader, cells, names[-1][0], headers, table.name)
+
+    values = spill.stack(numbers(), len(headers), dtype)
     labels = [pd.Index(_labels(pa.concat_arrays(pieces))) for pieces in zip(*names, strict=True)]
-    values = np.frombuffer(buffer, dtype).reshape(n_rows, -1)
     matrix = _assemble(table.name, table.columns, roles, labels, values)
     if gct and len(matrix.rows) < gct[0]:
         raise InputError(
@@ -280,38 +282,45 @@ def _gct_shape(table: Table) -> tuple[int, int, int, int] | None:
     return rows, samples, extra_columns, extra_rows
 
 
-def from_frame(frame: pd.DataFrame, name: str, *, dtype: type = np.float32) -> Matrix:
+def _from_typed(table: TypedTable, dtype: type) -> Matrix:
     """Take the numbers of a typed table whose rows are named by a column, or else numbered."""
-    if frame.empty:
+    name, headers = table.name, table.columns
+    if not (table.n_rows and headers):
         raise InputError(f"{name}: the table is empty.")
-    files.require_size(name, *frame.shape)
-    typed = np.array([kind.kind in "biuf" for kind in frame.dtypes])
-    words = {i: as_text(frame.iloc[:, i]) for i in np.flatnonzero(~typed).tolist()}
+    files.require_size(name, table.n_rows, len(headers))
+    typed = np.array([kind.kind in "biuf" for kind in table.dtypes])
+    untyped = np.flatnonzero(~typed).tolist()
+    words = dict(zip(untyped, (as_text(c) for _, c in table.take(untyped).items()), strict=True))
     text, blank = np.zeros((2, len(typed)), bool)
     if words:
         text[~typed], blank[~typed] = _kinds_of(
             Block.from_columns([w[:_PROBE_ROWS] for w in words.values()])
         )
-    headers = list(frame.columns)
-    like_the_rest = frame.dtypes.iloc[0].kind == "f" or frame.dtypes.nunique() == 1
+    like_the_rest = table.dtypes[0].kind == "f" or len(set(table.dtypes)) == 1
     if typed.all() and like_the_rest and label_key(headers[0]) not in _NAMING:
-        return from_frame(frame.reset_index(names="", allow_duplicates=True), name, dtype=dtype)
+        numbered = table.take(range(len(headers))).set_axis(headers, axis=1)
+        return _from_typed(frame_table(numbered.set_axis(np.arange(table.n_rows)), name), dtype)
     roles = _assign_roles(headers, text, blank, name)
-    labels = [pd.Index(_labels(as_text(frame.iloc[:, i]))) for i in roles.names + roles.flags]
-    positions, columns = np.array(roles.values), frame.columns[roles.values]
-    values: np.ndarray = np.empty((len(frame), len(columns)), dtype)
-    numeric = typed[positions]
+    labels = [
+        pd.Index(_labels(words[i] if i in words else as_text(table.take([i]).iloc[:, 0])))
+        for i in roles.names + roles.flags
+    ]
+    positions = np.array(roles.values)
+    values = spill.allocate((len(positions), table.n_rows), dtype)
+    numeric = np.flatnonzero(typed[positions])
     with np.errstate(over="ignore"):
-        values[:, numeric] = frame.iloc[:, positions[numeric]].to_numpy(dtype, na_value=np.nan)
-        if not numeric.all():
-            cells = Block.from_columns([words[i] for i in positions[~numeric]]).cells
-            rows, untyped = pa.array(labels[0]), list(columns[~numeric])
-            values[:, ~numeric] = _read_cells(NumberReader(), cells, rows, untyped, name)
-    return _assemble(name, headers, roles, labels, values)
+        for part in spill.slices(len(numeric), max(1, _CELLS_AT_ONCE // table.n_rows)):
+            columns = table.take(positions[numeric[part]].tolist())
+            values[numeric[part]] = columns.to_numpy(dtype, na_value=np.nan).T
+        if len(spelt := positions[~typed[positions]]):
+            cells = Block.from_columns([words[i] for i in spelt]).cells
+            rows, own = pa.array(labels[0]), [headers[i] for i in spelt]
+            values[~typed[positions]] = _read_cells(NumberReader(), cells, rows, own, name).T
+    return _assemble(name, headers, roles, labels, values.T)
 
 
 def _assemble(
-    name: str, headers: list[str], roles: _Roles, labels: list[pd.Index], values: np.ndarray
+    name: str, headers: list[str], roles: _Roles, labels: list[pd.Index], values: spill.Values
 ) -> Matrix:
     columns = pd.Index(headers)[roles.values]
     second = labels[1] if len(roles.names) > 1 else None
@@ -357,12 +366,13 @@ def tidy(matrix: Matrix) -> Matrix:
     rows, columns = kept
     matrix = matrix.without_rows(~rows)
     if not columns.all():
-        matrix = replace(matrix, columns=matrix.columns[columns], values=matrix.values[:, columns])
-    extremes = [f.reduce(matrix.values, axis=None, initial=np.nan) for f in (np.fmin, np.fmax)]
+        values = spill.select(matrix.values, np.arange(len(matrix.rows)), np.flatnonzero(columns))
+        matrix = replace(matrix, columns=matrix.columns[columns], values=values)
+    extremes = spill.value_range(matrix.values)
     if np.isnan(extremes).any():
         raise InputError(f"{matrix.name}: the table holds no numbers. Export it again.")
     if np.abs(extremes).max() > MAX_VALUE:
-        row, column = np.argwhere(abs(matrix.values) > MAX_VALUE)[0]
+        row, column = next(spill.find(matrix.values, lambda block: abs(block) > MAX_VALUE))
         raise InputError(
             f"{matrix.name}: the value in row {matrix.rows[row]!r}, column "
             f"{matrix.columns[column]!r} is infinite or above {MAX_VALUE:g}. Leave the cell empty, "

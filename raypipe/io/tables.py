@@ -3,7 +3,7 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -39,6 +39,15 @@ class Sheet:
     title: str | None = None
     hint: str = ""
     must_be_alone: bool = False
+
+
+@dataclass(frozen=True)
+class TypedTable(Table):
+    """A table whose columns have types. `take` reads those at some sorted positions."""
+
+    dtypes: list[Any]
+    n_rows: int
+    take: Callable[[Sequence[int]], pd.DataFrame]
 
 
 def open_workbook(packed: IO[bytes], name: str, sheet: Sheet) -> Table:
@@ -113,25 +122,7 @@ def find_column(columns: Iterable[str], candidates: Iterable[str]) -> str | None
     return next((by_key[key] for key in map(label_key, candidates) if key in by_key), None)
 
 
-def load_frame(source: Source) -> pd.DataFrame | None:
-    """Return a typed table with its row names as a column, or None if `source` is text."""
-    if isinstance(source, pd.DataFrame):
-        frame = source
-    elif files.extension(source) in PARQUET:
-        with files.open_bytes(source) as stream:
-            file = pyarrow.parquet.ParquetFile(stream)
-            rows, width = file.metadata.num_rows, file.metadata.num_columns
-            files.require_size(files.describe(source), rows, width)
-            files.require_expansion(files.describe(source), stream.seek(0, 2), rows * width)
-            frame = file.read().to_pandas()
-    elif files.extension(source) in r_objects.EXTENSIONS:
-        frame = r_objects.read_values(source).frame
-    else:
-        return None
-    return with_names(frame, files.describe(source))
-
-
-def with_names(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+def _with_names(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     """Return a frame with text for headers, and its row names, if it has any, as a column."""
     if isinstance(frame.columns, pd.MultiIndex):
         raise InputError(f"{name}: the columns have several levels. Keep one.")
@@ -154,27 +145,70 @@ def as_text(column: pd.Series) -> pa.Array:
     return pa.array(text.where(column.notna(), ""), pa.string())
 
 
-def frame_table(frame: pd.DataFrame, name: str) -> Table:
-    """Present a typed table as text."""
-
+def _typed_table(
+    name: str,
+    columns: list[str],
+    dtypes: list[Any],
+    n_rows: int,
+    take: Callable[[Sequence[int]], pd.DataFrame],
+) -> TypedTable:
     def blocks(_: bool) -> Iterator[Block]:
-        if not frame.empty:
-            yield Block.from_columns([as_text(column) for _, column in frame.items()])
+        if n_rows and columns:
+            yield Block.from_columns([as_text(c) for _, c in take(range(len(columns))).items()])
 
-    return Table(name, list(frame.columns), [], blocks)
+    return TypedTable(name, columns, [], blocks, dtypes, n_rows, take)
+
+
+def frame_table(frame: pd.DataFrame, name: str) -> TypedTable:
+    """Present a data frame as a table, with its row names, if it has any, as the first column."""
+    frame = _with_names(frame, name)
+    columns, dtypes = list(frame.columns), list(frame.dtypes)
+    return _typed_table(name, columns, dtypes, len(frame), lambda at: frame.iloc[:, list(at)])
+
+
+def _parquet_table(stream: IO[bytes], name: str) -> TypedTable:
+    """Read a Parquet file's row names, and leave its columns until they are taken."""
+    file = pyarrow.parquet.ParquetFile(stream)
+    n_rows, width = file.metadata.num_rows, file.metadata.num_columns
+    files.require_size(name, n_rows, width)
+    files.require_expansion(name, stream.seek(0, 2), n_rows * width)
+    index = file.read([], use_pandas_metadata=True)
+    names = _with_names(index.to_pandas(), name)
+    fields = [field for field in file.schema_arrow if field.name not in index.column_names]
+
+    def take(positions: Sequence[int]) -> pd.DataFrame:
+        own = [fields[at - names.shape[1]].name for at in positions if at >= names.shape[1]]
+        read = file.read(own, use_threads=False)
+        if read.num_columns != len(own) or len(set(own)) < len(own):
+            twice = pd.Index(read.column_names).value_counts().idxmax()
+            raise InputError(f"{name}: two columns are named {twice!r}. Rename one.")
+        frame = read.replace_schema_metadata().to_pandas(use_threads=False)
+        labels = [at for at in positions if at < names.shape[1]]
+        return pd.concat([names.iloc[:, labels], frame], axis=1) if labels else frame
+
+    dtypes = {
+        kind: pa.array([], kind).to_pandas().dtype for kind in {field.type for field in fields}
+    }
+    columns = [*names.columns, *(field.name.strip() for field in fields)]
+    return _typed_table(
+        name, columns, [*names.dtypes, *(dtypes[field.type] for field in fields)], n_rows, take
+    )
 
 
 @contextmanager
 def open_table(source: Source, *, sheet: Sheet | None = None) -> Iterator[Table]:
     """Open a table of any format."""
     name = files.describe(source)
-    if (frame := load_frame(source)) is not None:
-        yield frame_table(frame, name)
-        return
-    assert isinstance(source, str)
-    if files.extension(source) in (".xls", ".ods"):
+    if isinstance(source, pd.DataFrame):
+        yield frame_table(source, name)
+    elif (extension := files.extension(source)) in r_objects.EXTENSIONS:
+        yield frame_table(r_objects.read_values(source).frame, name)
+    elif extension in (".xls", ".ods"):
         raise InputError(f"{name}: this format is not read. Save the table as .xlsx, .csv or .tsv.")
-    if files.extension(source) in WORKBOOKS:
+    elif extension in PARQUET:
+        with files.open_bytes(source) as stream:
+            yield _parquet_table(stream, name)
+    elif extension in WORKBOOKS:
         with files.open_bytes(source) as packed:
             yield open_workbook(packed, name, sheet or Sheet())
     else:
