@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
+from raypipe.config.kinds import KINDS
 from raypipe.config.study import AssayInput, Inputs
 from raypipe.data import scales
 from raypipe.data.cohort import Assay
@@ -25,6 +26,7 @@ from raypipe.data.transforms import (
 from raypipe.errors import InputError
 from raypipe.io import spill
 from raypipe.io.audit import Audit
+from raypipe.io.matrix import Matrix
 from raypipe.io.spill import Values
 from raypipe.notes import listing, note
 from raypipe.stats.matching import equal_rows
@@ -36,24 +38,25 @@ MIN_OBSERVED_SHARE = 0.2
 
 
 def gather(
-    raw: Values,
-    names: pd.Series,
-    columns: np.ndarray,
-    *,
-    any_of: bool,
-    max_features: float = np.inf,
-) -> tuple[pd.Series, Values]:
+    raw: Values, names: pd.Series, columns: np.ndarray, *, any_of: bool
+) -> tuple[pd.Series, np.ndarray]:
     """Return the sorted names and their values, shape ``(len(columns), n_names)``.
 
     `names` is indexed by the rows of `raw`. Rows that share a name are averaged or, with
-    `any_of`, reduced to their largest value. With over `max_features` names, which are about to be
-    cut, the values may lie on disk.
+    `any_of`, reduced to their largest value.
     """
+    features, values = _gather(raw, names, columns, any_of, in_memory=True)
+    return features, values[:]
+
+
+def _gather(
+    raw: Values, names: pd.Series, columns: np.ndarray, any_of: bool, *, in_memory: bool
+) -> tuple[pd.Series, Values]:
     codes, features = pd.factorize(names, sort=True)
     order = np.argsort(codes, kind="stable")
     rows, sizes = names.index.to_numpy()[order], np.bincount(codes)
     first = rows[np.cumsum(sizes) - sizes]
-    values = spill.select(raw.T, columns, first, in_memory=len(features) <= max_features)
+    values = spill.select(raw.T, columns, first, in_memory=in_memory)
 
     repeated = sizes > 1
     members, starts = rows[np.repeat(repeated, sizes)], np.cumsum(sizes[repeated]) - sizes[repeated]
@@ -92,6 +95,16 @@ class RawAssay:
     samples: pd.Index
     features: pd.Series
     values: Values
+
+
+def raw_assay(
+    name: str, inputs: Inputs, matrix: Matrix, names: pd.Series, columns: pd.Series
+) -> RawAssay:
+    """Gather the `columns` of a matrix, by sample. Values that will be cut may stay on disk."""
+    binary, columns = KINDS[inputs.assays[name].kind].binary, columns.sort_index()
+    whole = binary or names.nunique() <= inputs.max_features
+    features, values = _gather(matrix.values, names, columns.to_numpy(), binary, in_memory=whole)
+    return RawAssay(name, matrix.name, columns.index, features, values)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import Inputs
 from raypipe.data import pathways, selection
 from raypipe.data.annotation import Annotation, GeneIndex, namespace, spell
-from raypipe.data.assays import RawAssay, finish_assay, gather, transform_assay
+from raypipe.data.assays import finish_assay, raw_assay, transform_assay
 from raypipe.data.checks import CheckedAssay, check_samples
 from raypipe.data.clinical import Clinical
 from raypipe.data.cohort import Assay, Cohort, GivenClusters, Outcomes, Signatures
@@ -226,22 +226,14 @@ class _Ingestion:
         spec, matrix = study.assays[name], self.matrices.pop(name)
         traits, genes = KINDS[spec.kind], self.annotation.genes
         names = name_rows(name, spec, matrix, what, self.annotation, audit)
-        columns_in_order = columns.sort_index()
-        features, values = gather(
-            matrix.values,
-            names,
-            columns_in_order.to_numpy(),
-            any_of=traits.binary,
-            max_features=study.max_features,
-        )
-        raw = RawAssay(name, matrix.name, columns_in_order.index, features, values)
+        raw = raw_assay(name, study, matrix, names, columns)
         typed, known = matrix.rows, matrix.loci if isinstance(matrix, SegmentMatrix) else None
         variants = None
         if isinstance(matrix, VariantMatrix):
-            variants = cohort_variants(matrix, names, columns, features)
+            variants = cohort_variants(matrix, names, columns, raw.features)
         del matrix  # The raw values may take as much memory as all the rest.
         data = transform_assay(raw, study, batches, audit)
-        del raw, values
+        del raw
         links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
         assay = replace(
             finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit),

@@ -144,7 +144,8 @@ def stack(parts: Iterable[np.ndarray], width: int, dtype: type = np.float32) -> 
             buffer += part.astype(dtype).data  # Grows in place.
         if spilled is not None or len(buffer) > MAX_IN_MEMORY:
             spilled = DiskMatrix((0, width), dtype) if spilled is None else spilled
-            start, rows = len(spilled), np.frombuffer(buffer, dtype).reshape(-1, width)
+            start = len(spilled)
+            rows: np.ndarray = np.frombuffer(buffer, dtype).reshape(-1, width)
             spilled.shape = (start + len(rows), width)
             spilled[start:], buffer = rows, bytearray()
     return np.frombuffer(buffer, dtype).reshape(-1, width) if spilled is None else spilled
