@@ -1,10 +1,13 @@
 """The held-out error that each protocol's autoencoders reach, and what it costs.
 
 A fifth of the patients are set aside before any search. Each protocol then searches and fits on the
-rest, over the same sample of pathways, and is scored on those that were set aside.
+rest, over the same sample of pathways, and is scored on those that were set aside. The
+row `random` is the default with every proposal drawn at random, at the same budget.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ from raypipe.embedding.pathme.model import total_squares
 from raypipe.embedding.pathme.stacks import plan_stacks
 from raypipe.embedding.pathme.tasks import PathwayData
 from raypipe.embedding.pathme.training import gather, train
+from raypipe.embedding.search import Evaluation, Point, Study, propose
 from raypipe.execution.work import Work, one_thread
 from tests.support.public_studies import study
 
@@ -38,21 +42,28 @@ def errors_on(whole: PathwayData, n_known: int) -> np.ndarray:
     return errors
 
 
+def at_random(study: Study, history: list[Evaluation], n: int) -> list[Point]:
+    """Propose every round as the first is proposed."""
+    first = None if history else study.first
+    return propose(study._replace(seed=study.seed + len(history), first=first), [], n)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--every", type=int, default=12, help="1 takes every pathway")
+    parser.add_argument("--seed", type=int, default=0, help="of the split and the search")
     options = parser.parse_args()
     rows = []
     for name in ("lusc", "crc"):
         cohort = read_study(load_study(study(options.data, name)), needs_pathways=True).cohort
         cohort = replace(cohort, pathways=dict(list(cohort.pathways.items())[:: options.every]))
-        order, errors = np.random.default_rng(0).permutation(len(cohort.samples)), {}
-        for protocol in ("paper", "default", "quick"):
-            problem = PathwayData.of(
-                cohort, load_study(study(options.data, name), {"protocol": protocol})
-            )
+        order, errors = np.random.default_rng(options.seed).permutation(len(cohort.samples)), {}
+        for protocol in ("paper", "default", "random", "quick"):
+            settings = {"protocol": protocol.replace("random", "default"), "seed": options.seed}
+            problem = PathwayData.of(cohort, load_study(study(options.data, name), settings))
+            blind = patch("raypipe.embedding.search.propose", at_random)
             problem = replace(problem, values=[values[order] for values in problem.values])
-            with one_thread():
+            with one_thread(), blind if protocol == "random" else nullcontext():
                 errors[protocol], seconds = cpu_timed(errors_on, problem, len(order) * 4 // 5)
             excess = errors[protocol] - errors["paper"]
             rows.append(

@@ -124,19 +124,19 @@ class Preprocessing(Record):
 
 @dataclass(frozen=True)
 class LinearModel(Record):
-    """Scores that are the preprocessed matrix, less its `centre`, times `axes`."""
+    """Scores that are the preprocessed matrix, less its `centre`, times `components`."""
 
     preprocessing: Preprocessing
     centre: np.ndarray
-    axes: np.ndarray
+    components: np.ndarray
 
     def scores(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return the samples' scores, shape ``(n_samples, n_axes)``."""
-        return (self.preprocessing.fuse(values) - self.centre) @ self.axes.astype(float)
+        return (self.preprocessing.fuse(values) - self.centre) @ self.components.astype(float)
 
     def to_parts(self) -> Parts:
         """Return the parts, under the names that they have in every storage format."""
-        return self.preprocessing.to_parts() | {"centre": self.centre, "axes": self.axes}
+        return self.preprocessing.to_parts() | {"centre": self.centre, "axes": self.components}
 
     @classmethod
     def from_parts(cls, parts: Stored) -> Self:
@@ -180,5 +180,5 @@ def reader(model: Stored) -> Reader:
 
     linear = LinearModel.from_parts(model)
     inputs = linear.preprocessing
-    network = FactorNetwork.of_components(inputs.fusion, linear.centre, linear.axes)
+    network = FactorNetwork.of_components(inputs.fusion, linear.centre, linear.components)
     return Reader("component", len(network.second), inputs.columns, inputs.standardise, network)

@@ -1,7 +1,7 @@
 """Bayesian search for a network's settings, in rounds of fixed size.
 
-Optuna's TPE sampler proposes a whole round from all earlier rounds, and the round is evaluated side
-by side. The proposals therefore depend on the seed alone, and never on which fit ended first.
+The first round is drawn at random. Optuna's TPE sampler proposes each later round from all earlier
+ones, and a round is evaluated side by side, so no proposal depends on which fit ended first.
 """
 
 import math
@@ -132,7 +132,8 @@ def propose(study: Study, history: Sequence[Evaluation], n: int) -> list[Point]:
             space[name] = distributions.FloatDistribution(*allowed)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     seed = (study.seed + len(history)) % 2**32
-    sampled = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True))
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=1, constant_liar=True)
+    sampled = optuna.create_study(sampler=sampler)
     sampled.add_trials(
         optuna.trial.create_trial(
             params={name: point[name] for name in space},

@@ -19,6 +19,22 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 
 _WRITERS = 8
 
+Shared = TypeVar("Shared")
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+Task = Callable[[Any, Any, str], Any]
+"""A module-level function of what all items share, one item and a torch device's name."""
+
+RoundTask = Callable[[Any, Any, "Work"], Any]
+"""A module-level function of what all searches share, a round's proposals and where to fit them."""
+
+Receiver = Callable[[int, Any], None]
+"""Takes an item's position and its result."""
+
+Progress = Callable[[str, int, int], None]
+"""Takes the name of a piece of work, and its finished and total items."""
+
 
 @contextmanager
 def one_thread() -> Iterator[None]:
@@ -55,26 +71,6 @@ def torch_device(wanted: str) -> str:
             "the machine's GPU and its driver, or set `device: auto`."
         )
     return "cpu"
-
-
-Result = dict[str, Any]
-"""Named arrays and JSON values."""
-
-Shared = TypeVar("Shared")
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
-
-Task = Callable[[Any, Any, str], Any]
-"""A module-level function of what all items share, one item and a torch device's name."""
-
-RoundTask = Callable[[Any, Any, "Work"], Any]
-"""A module-level function of what all searches share, a round's proposals and where to fit them."""
-
-Receiver = Callable[[int, Any], None]
-"""Takes an item's position and its result."""
-
-Progress = Callable[[str, int, int], None]
-"""Takes the name of a piece of work, and its finished and total items."""
 
 
 class Search(NamedTuple):

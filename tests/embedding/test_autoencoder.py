@@ -169,6 +169,15 @@ def test_training_stops_after_its_patience_and_keeps_the_best_epoch():
     assert trained.errors[0] == pytest.approx(curve.min())
 
 
+@pytest.mark.parametrize(("batch_size", "patience"), [(4, 5), (8, 6), (16, 12), (32, 20)])
+def test_patience_in_steps_is_fewer_epochs_of_smaller_batches(batch_size, patience):
+    one = job(epochs=99, batch_size=batch_size)
+
+    trained = train(assays(), [one], replace(TRAINING, min_gain=9, patience_steps=36))
+
+    assert np.isfinite(trained.curves[0, 1:]).sum() == patience + 1
+
+
 def test_held_out_samples_are_scaled_by_the_training_samples():
     values, one = assays(), job()
     values[0][one.monitor] += 5

@@ -157,6 +157,18 @@ def test_folds_hold_out_disjoint_samples_and_widths_span_the_papers_range(cohort
         assert list(job.settings.units) == [expected(len(f)) for f in job.features]
 
 
+@pytest.mark.parametrize(("n_pathways", "n_fits"), [(1, 5), (2, 10), (6, 12), (12, 12)])
+def test_a_point_is_scored_on_every_sampled_pathway_and_every_fold(cohort, n_pathways, n_fits):
+    problem = PathwayData.of(cohort, Settings())
+    band = pathme.Band("band", list(problem.pathways)[:n_pathways], [])
+
+    jobs = pathme.jobs_of(problem, band, pathme.usual_point(problem.scaling.assays))
+
+    assert len({job.seed for job in jobs}) == len(jobs) == n_fits
+    assert len({id(job.features) for job in jobs}) == n_pathways
+    assert set(np.concatenate([job.monitor for job in jobs])) == set(range(150))
+
+
 def test_the_search_is_never_worse_than_the_usual_settings(cohort):
     fit = pathme.fit(cohort, Settings(pathme={"evaluations": 4, "max_epochs": 10}), Work())
     search = fit.tables["search"]

@@ -54,7 +54,7 @@ from raypipe.storage.records import Parts, Record, Stored, from_parts, to_parts
 GIVES = "one score per pathway from a multi-modal sparse autoencoder"
 NEEDS_PATHWAYS, PAPER_CLUSTERER = True, "snmf"
 
-_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 4, 6, 100
+_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 4, 12, 100
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def plan_bands(problem: PathwayData) -> list[list[Band]]:
     if problem.settings.preset.published_pathme:
         groups = _split(names, math.ceil(len(names) / _STUDIES_PER_GROUP))
         return [[Band(name, [name], [name]) for name in group] for group in groups]
-    parts = _split(names, min(_BANDS, math.ceil(len(names) / (2 * _PATHWAYS_PER_BAND))))
+    parts = _split(names, min(_BANDS, math.ceil(len(names) / _PATHWAYS_PER_BAND)))
     bands = [
         Band(f"size band {i}", [p[len(p) // 2] for p in _split(part, _PATHWAYS_PER_BAND)], part)
         for i, part in enumerate(parts, 1)
@@ -165,8 +165,18 @@ def study_of(problem: PathwayData, band: Band) -> Study:
 
 
 def jobs_of(problem: PathwayData, band: Band, point: Point) -> list[Job]:
-    """Return the fits that score a point: every fold of every pathway in the band's sample."""
-    return [job for pathway in band.sample for job in problem.cross_validation(pathway, point)]
+    """Return the fits that score a point, the same pathways and folds for every point.
+
+    Pathways differ more than folds do, so a full sample takes one fold of each pathway, in turn.
+    A smaller sample takes more, and a single pathway all.
+    """
+    by_pathway = [problem.cross_validation(pathway, point) for pathway in band.sample]
+    n_folds = len(by_pathway[0])
+    wanted = math.ceil(_PATHWAYS_PER_BAND / len(by_pathway)) if by_pathway[1:] else n_folds
+    each = min(wanted, n_folds)
+    return [
+        folds[(i * each + j) % n_folds] for i, folds in enumerate(by_pathway) for j in range(each)
+    ]
 
 
 def score_round(

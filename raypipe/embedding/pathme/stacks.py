@@ -15,6 +15,7 @@ import numpy as np
 from raypipe.embedding.targets import Target
 
 OPTIMISERS = ("momentum", "rmsprop", "adam", "nadam")
+_LEAST_PATIENCE = 5
 
 # Nanoseconds in one training step, measured on a CPU.
 _STACK, _BUCKET, _BLOCK = 200_000, 30_000, 500
@@ -87,6 +88,9 @@ class Training:
     patience, min_gain
         A model stops after more than `patience` epochs in which its error fell by no more than
         `min_gain`.
+    patience_steps
+        If set, patience also ends after this many steps, but not before five epochs. An epoch of
+        small batches has many steps.
     epoch_samples
         If set, an epoch draws at most this many samples.
     principal_start
@@ -102,10 +106,23 @@ class Training:
     seed: int
     patience: int = 20
     min_gain: float = 0.0
+    patience_steps: int | None = None
     epoch_samples: int | None = None
     principal_start: bool = False
     squared_groups: bool = False
     target: Target | None = None
+
+    def steps_per_epoch(self, job: Job) -> int:
+        """Return the number of batches in an epoch. A last, short batch is dropped."""
+        n_train = len(job.train)
+        return max(1, min(n_train, self.epoch_samples or n_train) // job.batch_size)
+
+    def patience_of(self, job: Job) -> int:
+        """Return a job's patience in epochs."""
+        if self.patience_steps is None:
+            return self.patience
+        epochs = self.patience_steps // self.steps_per_epoch(job)
+        return min(self.patience, max(epochs, _LEAST_PATIENCE))
 
 
 class Bucket(NamedTuple):

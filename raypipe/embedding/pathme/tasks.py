@@ -26,7 +26,7 @@ from raypipe.stats.scaling import mean_and_sd
 from raypipe.stats.seeds import derive_seed, generator
 from raypipe.storage.records import Parts, Record, Stored
 
-_EPOCH_SAMPLES, _SEARCH_SAMPLES = 512, 1000
+_EPOCH_SAMPLES, _SEARCH_SAMPLES, _SEARCH_PATIENCE_STEPS = 512, 1000, 120
 
 _Answer = TypeVar("_Answer")
 
@@ -259,7 +259,9 @@ def _spread(
 def _validate_stack(problem: PathwayData, jobs: list[Job], device: str) -> _Validated:
     from raypipe.embedding.pathme.training import train  # Only a worker imports torch.
 
-    trained = train(problem.values, jobs, problem.training, device, keep_weights=False)
+    steps = None if problem.settings.preset.published_pathme else _SEARCH_PATIENCE_STEPS
+    training = replace(problem.training, patience_steps=steps)
+    trained = train(problem.values, jobs, training, device, keep_weights=False)
     return _Validated(trained.errors, trained.epochs)
 
 

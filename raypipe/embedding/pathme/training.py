@@ -364,10 +364,10 @@ def batches(
     """Return each batch's rows and, per bucket, uniform noise ``(n_batches, size, n_features)``.
 
     A feature's noise does not depend on how many features follow it, so neither does a model on
-    the stack that it is in. A last, short batch is dropped.
+    the stack that it is in.
     """
     n_train, size = len(job.train), job.batch_size
-    shape = max(1, min(n_train, training.epoch_samples or n_train) // size), size
+    shape = training.steps_per_epoch(job), size
     order = generator(training.seed, "order", epoch).permutation(n_train)
     widest = {b.assay: b.n_features for b in sorted(buckets, key=lambda b: b.n_features)}
     draws = {
@@ -407,7 +407,7 @@ def train(
     errors, bar = np.full((2, len(jobs)), np.inf)
     epochs, last_gain = np.zeros((2, len(jobs)), int)
     running = np.ones(len(jobs), bool)
-    supervised = training.target is not None
+    supervised, patience = training.target is not None, training.patience_of(jobs[0])
 
     for epoch in range(limits.max() + 1):
         if epoch > 0:
@@ -426,7 +426,7 @@ def train(
         gained = error < bar[models] - training.min_gain
         bar[models[gained]], last_gain[models[gained]] = error[gained], epoch
 
-        patient = supervised | (epoch - last_gain[models] <= training.patience)
+        patient = supervised | (epoch - last_gain[models] <= patience)
         running[models] = patient & (epoch < limits[models]) & np.isfinite(error)
         if not running.any():
             break

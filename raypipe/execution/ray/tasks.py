@@ -230,7 +230,7 @@ def ray_engine(settings: ClusterSettings) -> Iterator[RayEngine]:
         least = _GPUS_ASKED_OF_AUTOSCALER if _autoscaler().present else 1
         count = max(least, int(ray.cluster_resources().get("GPU", 0)))
     # A worker holds no CPU, which would be lost to other tasks for the whole run.
-    options = ray.remote(GpuWorker).options(num_cpus=0, num_gpus=1, max_restarts=-1)
+    options: Any = ray.remote(GpuWorker).options(num_cpus=0, num_gpus=1, max_restarts=-1)
     workers = usable = [options.remote() for _ in range(count)]
     try:
         if settings.device == "auto":
