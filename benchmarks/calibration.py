@@ -1,78 +1,116 @@
 """How often the verdict is `distinct`, on cohorts with subtypes and on cohorts with none.
 
-End to end, a draw is read, embedded and clustered as in a run. The rule alone gets ten
-coordinates per patient, as it would from an embedding, and leaves out the demand for stability,
-which can only lower the rate.
+A draw is read as in a run. The part `test` then runs only the gap test on its assays, and counts
+the draws that pass firmly. The parts `quick` and `default` analyse it under that protocol.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from raypipe.clustering.search import Space, best_view
 
-from benchmarks.common import arguments, discover, engine, show
-from raypipe.execution.work import Result, Work
+from benchmarks.common import arguments, engine, show
+from raypipe.clustering.gaps import bootstrap_gaps
+from raypipe.clustering.space import Block, Source, Space
+from raypipe.clustering.verdict import FIRM
+from raypipe.config.protocols import PROTOCOLS
+from raypipe.config.study import load_study
+from raypipe.data.ingest import read_study
+from raypipe.embedding.pca import default_limits
 from tests.support import simulations
+from tests.support.discovery import discover
+from tests.support.simulations import Rng
 
-PLANTED = {f"{k} subtypes, 5 SD apart": k for k in range(2, 7)}
-CASES = [*simulations.NO_SUBTYPES, *PLANTED]
-DRAWS = {"quick": 200, "default": 5, "1000": 200, "5000": 200}
-
-
-def latent(case: str, rng: np.random.Generator, n: int) -> np.ndarray:
-    """Draw the patients' coordinates."""
-    if case in PLANTED:
-        return simulations.planted(rng, n, [1] * PLANTED[case], 5)[0]
-    return simulations.NO_SUBTYPES[case](rng, n)
+Assays = Callable[[Rng], dict[str, pd.DataFrame]]
+DRAWS = {"test": 200, "quick": 20, "default": 2}
 
 
-def end_to_end(part: str, case: str, rng: np.random.Generator) -> dict[str, Any]:
-    """Return the summary for 100 patients and 20 pathways, under the protocol `part`."""
-    study = simulations.study({"expression": simulations.assay(rng, latent(case, rng, 100), 20)})
-    return discover(study, protocol=part)[0]["summary"]
+def expression(latent: Callable[[Rng], np.ndarray], n_pathways: int = 20) -> Assays:
+    """Return a case whose genes follow these coordinates."""
+    return lambda rng: {"expression": simulations.assay(rng, latent(rng), n_pathways)}
 
 
-def rule_alone(part: str, case: str, rng: np.random.Generator) -> dict[str, Any]:
-    """Return whether the search over views and k finds gaps among `part` patients."""
-    signal = latent(case, rng, int(part))
-    points = np.hstack([signal, 0.7 * rng.standard_normal((int(part), 10 - signal.shape[1]))])
-    k = best_view(Space.fit(points, None), range(2, 10), Work())[1]
-    return {"verdict": k and "distinct", "k": k}
+def planted(k: int, n: int) -> Assays:
+    """Return `k` subtypes that lie 5 SD apart, with enough genes to measure that."""
+    return expression(lambda rng: simulations.planted(rng, n, [1] * k, 5)[0], max(20, 5 * k))
 
 
-def draw(seed: int, item: tuple[str, str, int], device: str) -> Result:
-    """Analyse one draw."""
+def minority(n_rare: int) -> Assays:
+    """Return 200 patients, of whom a few lie far away."""
+    return lambda rng: {"expression": simulations.remote_minority(rng, 200, n_rare)[0]}
+
+
+def mixed(rng: Rng) -> dict[str, pd.DataFrame]:
+    """Return a gradient in expression, which a fifth of the patients lack, beside mutations."""
+    values = simulations.assay(rng, rng.uniform(-6, 6, (100, 1)), 20).iloc[:, 20:]
+    return {"expression": values, "mutations": simulations.mutations(rng, 100)}
+
+
+CASES: dict[str, tuple[int, Assays]] = {
+    **{
+        name: (1, expression(lambda rng, draw=draw: draw(rng, 100)))
+        for name, draw in simulations.NO_SUBTYPES.items()
+    },
+    "uniform, 10 dimensions": (1, expression(lambda rng: rng.uniform(-6, 6, (100, 10)))),
+    "uniform, 50 dimensions": (1, expression(lambda rng: rng.uniform(-6, 6, (150, 50)), 60)),
+    "log-normal, 25 dimensions": (1, expression(lambda rng: 2 * rng.lognormal(size=(100, 25)), 30)),
+    "gradient, 1,000 patients": (1, expression(lambda rng: rng.uniform(-6, 6, (1000, 1)))),
+    "mutations": (1, lambda rng: {"mutations": simulations.mutations(rng, 100, burden=1)}),
+    "gradient and mutations": (1, mixed),
+    "detection limits": (
+        1,
+        lambda rng: {"protein": simulations.proteomics(rng, rng.normal(size=(80, 2)))},
+    ),
+    **{f"{k} subtypes": (k, planted(k, n)) for k, n in {2: 100, 4: 100, 6: 100, 15: 300}.items()},
+    **{f"minority of {share}%": (2, minority(2 * share)) for share in (2, 10)},
+}
+"""By name, the number of subtypes and how to draw the assays."""
+
+
+class Outcome(NamedTuple):
+    distinct: bool
+    right_k: float = np.nan
+    false_split: float = np.nan
+
+
+def draw(seed: int, item: tuple[str, str, int], device: str) -> Outcome:
+    """Analyse one draw. A split is false if it is distinct, and adds to the true subtypes."""
     part, case, number = item
-    analyse: Callable[..., dict[str, Any]] = rule_alone if part.isdigit() else end_to_end
-    summary = analyse(part, case, np.random.default_rng([seed, CASES.index(case), number]))
-    return {
-        "distinct": summary["verdict"] == "distinct",
-        "continuum": np.nan if part.isdigit() else summary["verdict"] == "continuum",
-        "right k": summary["k"] == PLANTED[case] if case in PLANTED else np.nan,
-    }
+    k, assays = CASES[case]
+    study = simulations.study(
+        assays(np.random.default_rng([seed, list(CASES).index(case), number]))
+    )
+    if "expression" in study["assays"]:  # A far tail could be taken for another scale.
+        study["assays"]["expression"] = {"path": study["assays"]["expression"], "scale": "log"}
+    if part == "test":
+        cohort = read_study(load_study(study, {"method": "pca"}), needs_pathways=False).cohort
+        limits, rows = default_limits(cohort), np.arange(len(cohort.samples))
+        sources = [Source(n, a.values, a.discovery, limits[n]) for n, a in cohort.assays.items()]
+        space = Space.of([block for source in sources if (block := Block.fit(source, rows))])
+        return Outcome(bootstrap_gaps(space.points, PROTOCOLS["quick"].null_draws).p_value <= FIRM)
+    found = discover(study, protocol=part).findings
+    distinct, splits = found.summary["verdict"] == "distinct", found.tables["subgroups"]["verdict"]
+    groups = found.summary["k"] * distinct + splits.eq("distinct").sum()
+    return Outcome(distinct, float(found.summary["k"] == k) if k > 1 else np.nan, float(groups > k))
 
 
 def main() -> None:
     """Print a table for each part."""
     parser = arguments(__doc__, engine=True)
-    parser.add_argument("--parts", nargs="+", choices=list(DRAWS), default=list(DRAWS))
-    parser.add_argument("--draws", type=int, help="per case, in place of 200 or 5")
+    parser.add_argument("--parts", nargs="+", choices=list(DRAWS), default=["test", "quick"])
+    parser.add_argument("--draws", type=int, help=f"per case, in place of {DRAWS}")
     parser.add_argument("--cases", nargs="+", type=int, default=range(len(CASES)))
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with engine(options) as work:
         for part in options.parts:
-            rows = []
-            for case in (CASES[i] for i in options.cases):
-                count = options.draws or DRAWS[part]
-                if case in PLANTED and not options.draws:
-                    count //= len(PLANTED)  # Together, the planted cases are one.
+            rows, count = [], options.draws or DRAWS[part]
+            for case in (list(CASES)[i] for i in options.cases):
                 items = [(part, case, number) for number in range(count)]
-                shares = pd.DataFrame(work.map(case, draw, options.seed, items)).mean().round(3)
-                rows.append({"data": case, "draws": count, **shares})
-            show(f"{part} patients, the rule alone" if part.isdigit() else part, rows)
+                shares = pd.DataFrame(work.map(f"{part}: {case}", draw, options.seed, items)).mean()
+                rows.append({"data": case, "draws": count, **shares.round(3)})
+            show(part, rows)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from sklearn.cluster import AgglomerativeClustering, KMeans
 import raypipe
 from benchmarks import peers
 from benchmarks.common import arguments, cpu_timed, show
-from benchmarks.labelled import labelled
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.execution.work import one_thread
 from tests.support.maui_reference import mofa_factors
+from tests.support.public_studies import labelled
 
 RESAMPLES, SHARE = 1000, 0.8
 

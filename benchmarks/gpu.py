@@ -12,15 +12,13 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
-from raypipe.clustering.consensus import scaled_beta, split_signs
+from raypipe.clustering.consensus import draw_subsets, scaled_beta, split_signs
 from raypipe.clustering.kmeans import classify, mixture
-from raypipe.clustering.partition import directions
 from raypipe.clustering.snmf import factorise
-from raypipe.clustering.verdict import draw_subsets
 from raypipe.embedding.pathme.stacks import Hyperparameters, Job, Training
 from raypipe.embedding.pathme.training import train
 from raypipe.execution.work import one_thread
-from raypipe.stats.scaling import standardise
+from raypipe.stats.scaling import directions, standardise
 from tests.support.simulations import GENES_PER_PATHWAY, assay, planted
 
 K, PATHWAYS = 5, 200

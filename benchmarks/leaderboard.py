@@ -1,121 +1,129 @@
-"""Score raypipe's methods and its peers on every labelled cohort, and on simulations.
+"""Score raypipe and its peers on the labelled cohorts, none of which they are told the labels of.
 
-A cell is the mean over seeds. Stability is the mean ARI between seeds with k chosen, on the same
-patients. Time is CPU seconds from the cohort as read to the clusters with k chosen.
+Every third of the 37 cohorts, by name, was set aside before the method was designed. Class recovery
+is the mean, over the known classes, of the best F1 among the groups on offer. Time is
+CPU seconds from the cohort as read to the clusters.
 """
 
-from itertools import combinations, product
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks import peers, simulations
+from benchmarks import peers
 from benchmarks.common import arguments, cpu_timed, engine
-from benchmarks.labelled import FOUR, labelled
 from raypipe.clustering import stage as cluster
+from raypipe.clustering.partition import Clustering
+from raypipe.clustering.verdict import Technical
 from raypipe.config import Settings
 from raypipe.config.study import load_study
-from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import read_study
-from raypipe.embedding import stage as embed
-from raypipe.embedding import stage as joint
-from raypipe.embedding.interface import Embedded
-from raypipe.embedding.stage import METHODS
-from raypipe.execution.work import Result, Work
+from raypipe.embedding.stage import embed
+from raypipe.execution.work import Work
+from tests.support.public_studies import cohorts, labelled
 
-Row = dict[str, Any]
+OURS, MEASURES, CLEAR_WIN = "raypipe", ["ARI, k given", "ARI, k chosen", "recovery"], 0.2
 
 
-def read(data: Path, name: str) -> tuple[Cohort, np.ndarray]:
-    """Return a cohort and its classes, from 0, with −1 where there is none."""
-    simulated = name in simulations.SCENARIOS
-    study, truth = simulations.scenario(name, 100) if simulated else (labelled(data)[name], None)
-    found = read_study(load_study(study), needs_pathways=True, may_lack=True)
-    truth = truth if simulated else found.outcomes.clinical[study["labels"][0]]
-    return found.cohort, pd.factorize(truth[found.cohort.samples])[0]
+class Options(NamedTuple):
+    data: Path
+    settings: Settings
+    peers: list[str]
 
 
-def ours(cohort: Cohort, k: int, seed: int, protocol: str) -> list[Row]:
-    """Run each method, and the default on the same fits, as it would make them itself."""
-    inputs, base = {"cohort": cohort.to_parts()}, {"seed": seed, "protocol": protocol}
-    usable = [name for name in METHODS if cohort.pathways or not METHODS[name].needs_pathways]
-    fits = {m: cpu_timed(embed.run, inputs, Settings(method=m, **base), Work()) for m in usable}
-    rows = []
-    default = [name for name in Settings().methods if name in usable]
-    for title, methods in {"default": default, **{name: [name] for name in usable}}.items():
-        parts = [fits[name][0]["profiles"] for name in methods]
-        profiles = np.hstack([part * joint.weight(part) for part in parts])
-        embedded = Embedded(list(map(str, range(profiles.shape[1]))), profiles, profiles)
-        widths = {name: part.shape[1] for name, part in zip(methods, parts, strict=True)}
-        given = {
-            **inputs,
-            "embedding": embed.parts_of(cohort.samples, embedded) | {"widths": widths},
-        }
-        found, seconds = cpu_timed(cluster.run, given, Settings(method=methods, **base), Work())
-        fixed = cluster.run(given, Settings(method=methods, k=k, permutations=0, **base), Work())
-        rows.append(
-            {
-                "method": title,
-                "given": fixed["clusters"]["cluster"].tolist(),
-                "chosen": found["clusters"]["cluster"].tolist(),
-                "verdict": found["summary"]["verdict"],
-                "seconds": seconds + sum(fits[name][1] for name in methods),
-            }
-        )
-    return rows
+class Scores(NamedTuple):
+    table: pd.DataFrame
 
 
-def theirs(cohort: Cohort, k: int, seed: int) -> list[Row]:
-    """Run each peer."""
-    rows, assays = [], peers.views(cohort)
-    for title, peer in peers.PEERS.items():
-        (cut, chosen), seconds = cpu_timed(peer, assays, seed)
-        labels = {"given": cut(k).tolist(), "chosen": cut(chosen).tolist()}
-        rows.append({"method": title, **labels, "verdict": "", "seconds": seconds})
-    return rows
+def recovery(paths: np.ndarray, truth: np.ndarray) -> float:
+    """Return the class recovery of a tree, given as each patient's path such as ``2.1``."""
+    parts = pd.Series(paths).astype(str).str.split(".")
+    nodes = parts.map(lambda path: [".".join(path[: i + 1]) for i in range(len(path))]).explode()
+    shared = pd.crosstab(nodes.to_numpy(), truth[nodes.index]).to_numpy()
+    return float((2 * shared / (shared.sum(axis=1)[:, None] + np.bincount(truth))).max(0).mean())
 
 
-def score(shared: tuple[Path, str, bool], item: tuple[str, int], device: str) -> Result:
-    """Return every method's result on one cohort with one seed."""
-    (data, protocol, with_peers), (name, seed) = shared, item
-    cohort, truth = read(data, name)
+def score(options: Options, name: str, device: str) -> Scores:
+    """Return a row for each method on one cohort."""
+    study = (cohorts(options.data) | labelled(options.data))[name]
+    read = read_study(load_study(study), needs_pathways=True, may_lack=True)
+    cohort, settings = read.cohort, options.settings
+    truth = pd.factorize(read.outcomes.clinical[study["labels"][0]][cohort.samples])[0]
     known, k = truth >= 0, int(truth.max() + 1)
-    rows = ours(cohort, k, seed, protocol) + (theirs(cohort, k, seed) if with_peers else [])
-    for row, how in product(rows, ("given", "chosen")):
-        row[f"ARI, k {how}"] = adjusted_rand_score(truth[known], np.array(row[how])[known])
-    return {"rows": [{"cohort": name, "k": len(set(row["chosen"])), **row} for row in rows]}
+    if settings.method == "auto" and not cohort.pathways:
+        settings = settings.model_copy(update={"method": "maui", "consensus": True})
+
+    def discover() -> tuple[cluster.Inputs, Clustering]:
+        technical = Technical.of(read.outcomes, cohort.samples)
+        inputs = cluster.Inputs(embed(cohort, settings, Work()), cohort, technical=technical)
+        return inputs, cluster.run(inputs, settings, Work())
+
+    (inputs, found), seconds = cpu_timed(discover)
+    if (given := found.findings.tables["levels"].get(f"k{k}")) is None:
+        given = cluster.run_flat(inputs, settings.model_copy(update={"k": k}), Work()).labels
+    answers = {OURS: (given, found.labels, found.clusters["subgroup"], seconds)}
+    for title in options.peers:
+        (cut, chosen), seconds = cpu_timed(peers.PEERS[title], peers.views(cohort), settings.seed)
+        answers[title] = cut(k), cut(chosen), cut(chosen), seconds
+    rows = [
+        {
+            "cohort": name,
+            "method": title,
+            "ARI, k given": adjusted_rand_score(truth[known], np.asarray(given)[known]),
+            "ARI, k chosen": adjusted_rand_score(truth[known], chosen[known]),
+            "recovery": recovery(np.asarray(paths)[known], truth[known]),
+            "k": len(set(chosen)),
+            "verdict": found.findings.summary["verdict"] if title == OURS else "",
+            "seconds": seconds,
+        }
+        for title, (given, chosen, paths, seconds) in answers.items()
+    ]
+    return Scores(pd.DataFrame(rows))
 
 
-def _between_seeds(partitions: pd.Series) -> float:
-    return float(np.mean([adjusted_rand_score(*pair) for pair in combinations(partitions, 2)]))
+def summarise(runs: pd.DataFrame) -> pd.DataFrame:
+    """Return each method's mean and our lead over the best peer, with their standard errors."""
+    columns = {}
+    for measure in MEASURES:
+        table = runs.pivot(index="cohort", columns="method", values=measure)
+        others = table.drop(columns=OURS)
+        if others.size:
+            table["lead"] = table[OURS] - others[others.mean().idxmax()]
+        columns[measure] = table.mean().map("{:.3f}".format) + table.sem().map(" ± {:.3f}".format)
+        losses = table.index[others.max(axis=1) > table[OURS] + CLEAR_WIN]
+        columns[measure][f"a peer wins by over {CLEAR_WIN}"] = ", ".join(losses)
+    return pd.DataFrame(columns)
 
 
 def main() -> None:
-    """Print a table for each measure."""
+    """Print every cohort's figures, and the means of each part."""
     parser = arguments(__doc__, engine=True)
-    parser.add_argument("--cohorts", nargs="+")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--protocol", default="default")
-    parser.add_argument("--no-peers", action="store_true")
-    options = parser.parse_args()
-    names = options.cohorts or [*labelled(options.data), *simulations.SCENARIOS]
-    shared = options.data.resolve(), options.protocol, not options.no_peers
-    with engine(options) as work:
-        results = work.map("cohorts", score, shared, list(product(names, range(options.seeds))))
-    runs = pd.DataFrame(row for result in results for row in result["rows"])
-    cells = runs.groupby(["cohort", "method"], sort=False)
-    tables = {name: cells[name].mean() for name in ("ARI, k given", "ARI, k chosen", "seconds")}
-    tables["stability"] = cells["chosen"].agg(_between_seeds)
-    for title, values in tables.items():
-        table = values.unstack(sort=False)
-        table.loc["mean of the four"] = table.reindex(FOUR).mean(skipna=False)
-        print(f"\n{title}\n{table.round(2).to_string()}")
-    runs["choice"] = runs["k"].astype(str) + runs["verdict"].str[:1]
-    choices = runs.groupby(["cohort", "method"], sort=False)["choice"].agg(" ".join)
-    print(f"\nk and verdict by seed\n{choices.unstack(sort=False).to_string()}")
+    parser.add_argument("--parts", nargs="+", default=["development", "set aside", "small"])
+    parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS))
+    parser.add_argument("--method", default="auto")
+    parser.add_argument("--protocol", default="quick")
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    names = list(cohorts(given.data))
+    parts = {
+        "development": [name for name in names if name not in names[2::3]],
+        "set aside": names[2::3],
+        "small": list(labelled(given.data)),
+    }
+    settings = Settings(method=given.method, protocol=given.protocol, seed=given.seed)
+    options, found = Options(given.data.resolve(), settings, given.peers), []
+    with engine(given) as work:
+        for part in given.parts:
+            found.append(
+                pd.concat([one.table for one in work.map(part, score, options, parts[part])])
+            )
+            print(f"\n{part}\n{found[-1].round(3).to_string(index=False)}")
+            print(summarise(found[-1]).to_string(), flush=True)
+    runs = pd.concat(found)
+    if (chosen := runs["cohort"].isin(names)).any():
+        print(f"\nall but the small ones\n{summarise(runs[chosen]).to_string()}")
 
 
 if __name__ == "__main__":

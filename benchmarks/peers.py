@@ -19,7 +19,7 @@ from raypipe.data.cohort import Cohort
 from tests.support.maui_reference import mofa_factors
 
 Cut = Callable[[int], np.ndarray]
-KS = range(2, 10)
+KS = range(2, 11)
 FEATURES, DIMENSIONS, NMF_RUNS = 2000, 10, 10
 
 

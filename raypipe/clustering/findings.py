@@ -137,7 +137,8 @@ def verdict_notes(found: Search, k: int) -> Iterator[Note]:
     if verdict != "none" and not level.stable:
         yield note("verdict_unstable")
     if others:
-        yield note("gaps_elsewhere" if found.levels[others[0]].firm else "also_stable", ks=others)
+        gaps = "gaps_also" if level.firm else "gaps_elsewhere"
+        yield note(gaps if found.levels[others[0]].firm else "also_stable", ks=others)
     best = min(other.gaps.p_value for other in found.levels.values())
     if found.test.null.p_value <= FIRM and best > LEVEL:
         yield note("gaps_unused", p=found.test.null.p_value)
@@ -146,9 +147,11 @@ def verdict_notes(found: Search, k: int) -> Iterator[Note]:
 def split_notes(subgroups: pd.DataFrame) -> Iterator[Note]:
     """Say how each cluster divides, unless one Gaussian cloud would divide as well."""
     parents = subgroups["subgroup"].str.rpartition(".")[0]
-    for cluster, verdict in subgroups[parents == ""].set_index("subgroup")["verdict"].items():
-        if (parts := (parents == cluster).sum()) and str(verdict) != "none":
-            named = str(verdict) in ("distinct", "inconclusive", "confounded")
-            yield note(
-                f"divides_{verdict if named else 'regions'}", number=int(str(cluster)), k=parts
-            )
+    top = subgroups[(parents == "") & subgroups["subgroup"].isin(parents)]
+    for verdict in ("distinct", "inconclusive", "confounded", "continuum"):
+        numbers = [int(name) for name in top["subgroup"][top["verdict"].isin([verdict])]]
+        if len(numbers) == 1:
+            parts = (parents == str(numbers[0])).sum()
+            yield note("one_divides", number=numbers[0], k=parts, into=note(f"parts_{verdict}"))
+        elif numbers:
+            yield note("several_divide", numbers=numbers, into=note(f"parts_{verdict}"))

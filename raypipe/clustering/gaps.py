@@ -25,7 +25,13 @@ _PEAK, _WIDEST_PEAK, _SLOPE, _LONGEST_SLOPE = 1.25, 0.175, 4.0, 0.35
 """How far a peak reaches from its centre, and where the valley begins. Each is in SDs of the group,
 and then at most, as a share of the way to the other group."""
 
+_HEAD_START = 0.5
+"""In SDs of the null. Two groups have one valley to show where more have many, so they get a larger
+share of the test's level."""
+
 _CHANCE_DEPTH, _CLEAR_DEPTH = 0.5, 2.0
+"""A partition's merit counts each group's shallowest valley from the first up to the second."""
+
 _DRAWS_AT_ONCE, _ENOUGH_ABOVE = 20, 10
 
 
@@ -173,17 +179,19 @@ class Bootstrap(NamedTuple):
     scores: np.ndarray
 
     def _moments(self, k: int) -> tuple[float, float]:
+        """Return the origin and the unit by which scores of `k` groups compare with other k."""
         column = self.scores[:, min(k - 2, self.scores.shape[1] - 1)]
-        return float(column.mean()), max(float(column.std()), 1e-6)
+        sd = max(float(column.std()), 1e-6)
+        return float(column.mean()) - sd * _HEAD_START * (k == 2), sd
 
     @property
     def _largest(self) -> np.ndarray:
-        """Each row's most unusual score, in SDs of its k."""
-        spread = self.scores.std(axis=0).clip(1e-6)
-        return ((self.scores - self.scores.mean(axis=0)) / spread).max(axis=1)
+        """Each row's most unusual score."""
+        origins, units = np.transpose([self._moments(i + 2) for i in range(self.scores.shape[1])])
+        return ((self.scores - origins) / units).max(axis=1)
 
     def _rank(self, standard: float) -> float:
-        return float(1 + (self._largest[1:] >= standard - 1e-6).sum()) / len(self.scores)
+        return float(1 + (self._largest[1:] >= standard - 1e-5).sum()) / len(self.scores)
 
     @property
     def p_value(self) -> float:

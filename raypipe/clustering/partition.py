@@ -15,11 +15,10 @@ import pandas as pd
 from raypipe.clustering.gaps import Groups
 from raypipe.stats.matching import best_matches, overlaps
 from raypipe.stats.pca import principal_components
-from raypipe.stats.ranks import leading as leading
-from raypipe.stats.scaling import directions as directions
+from raypipe.stats.scaling import directions
 from raypipe.storage.records import Findings, Record, Stored, nest
 
-_DIMENSIONS, _FAR_AWAY = 30, 3
+_DIMENSIONS, _FAR_AWAY, _CLEARLY_CLOSER = 30, 3, 0.02
 
 
 def fit_centroids(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:
@@ -68,24 +67,25 @@ class Assigner(NamedTuple):
 def fit_assigner(profiles: np.ndarray, weights: np.ndarray, clusters: np.ndarray) -> Assigner:
     """Return the rule that comes closest to `clusters`, however they were found.
 
-    Its space is the leading components of the weighted profiles, in a metric halfway to that of
-    linear discriminant analysis. It judges by angle, or from afar if that misplaces fewer patients.
+    Its space is the leading components of the weighted profiles: as they are or, if that is clearly
+    closer, in a metric halfway to that of linear discriminant analysis. It judges by angle, or from
+    afar if that misplaces fewer patients.
     """
     centre, (numbers, labels) = profiles.mean(axis=0), np.unique(clusters, return_inverse=True)
-    weighted = (profiles - centre) * weights
-    axes, variances = principal_components(
-        weighted, min(_DIMENSIONS, max(len(numbers), len(labels) // 4))
-    )
-    axes = axes / (variances * variances[0]) ** 0.25
-    precision = Groups.fit((weighted @ axes)[None], labels[None], len(numbers)).precision[0]
-    axes = np.pad(weights[:, None] * axes @ np.linalg.cholesky(precision), ((0, 0), (0, 1)))
-    points, rules = (profiles - centre) @ axes, []
-    for height in (0, _FAR_AWAY * np.sqrt(points.var(axis=0).sum())):
-        offset = height * np.eye(axes.shape[1])[-1]
-        rules.append(
-            Assigner(centre, axes, fit_centroids(points + offset, clusters), numbers, offset)
-        )
-    return max(rules, key=lambda rule: (rule.similarities(profiles).argmax(axis=1) == labels).sum())
+    weighted, count = (profiles - centre) * weights, max(len(numbers), len(labels) // 4)
+    plain, variances = principal_components(weighted, min(_DIMENSIONS, count))
+    soft = plain / (variances * variances[0]) ** 0.25
+    precision = Groups.fit((weighted @ soft)[None], labels[None], len(numbers)).precision[0]
+    rules = []
+    for handicap, own in ((0.0, plain), (_CLEARLY_CLOSER, soft @ np.linalg.cholesky(precision))):
+        axes = np.pad(weights[:, None] * own, ((0, 0), (0, 1)))
+        points = (profiles - centre) @ axes
+        for height in (0, _FAR_AWAY * np.sqrt(points.var(axis=0).sum())):
+            offset = height * np.eye(axes.shape[1])[-1]
+            rule = Assigner(centre, axes, fit_centroids(points + offset, clusters), numbers, offset)
+            closest = rule.similarities(profiles).argmax(axis=1)
+            rules.append(((closest == labels).mean() - handicap, rule))
+    return max(rules, key=lambda scored: scored[0])[1]
 
 
 class Margins(NamedTuple):

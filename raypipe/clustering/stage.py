@@ -143,6 +143,7 @@ def _discover(inputs: Inputs, settings: Settings, work: Work, table: bool) -> _D
     as_given = bool(table or published or settings.supervise or settings.needs_network)
     most = MOST_GROUPS if settings.k_max == ClusterSettings().k_max else settings.k_max
     most = 0 if as_given or inputs.partition or clusterer_name(settings) == "snmf" else most
+    weights = np.ones_like(weights) if as_given else weights
     points = leading_scores(profiles * weights)
     found = Search.start(space, points, Scope(min_group(n), strata), most, settings, work)
     if inputs.partition:

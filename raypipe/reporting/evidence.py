@@ -200,7 +200,7 @@ def members(source: Source) -> Blocks:
     table = source.table("member_clusters").drop(columns="sample")
     if table.shape[1] < 2:
         return
-    table.insert(0, "consensus", source.clusters)
+    table.insert(0, "reported", source.clusters)
     sheet, shown = Sheet(), source.shown
     tints = [
         to_rgba_array([colour(cluster) for cluster in table[name].iloc[shown]]) for name in table
@@ -211,8 +211,10 @@ def members(source: Source) -> Blocks:
     sheet.key(source.key)
     caption = (
         "Each member's own answer for the same k, with a column for each sample and the surest on "
-        "the left. A colour that is not in the key is a cluster that the consensus does not have."
+        "the left. A colour that is not in the key is a cluster that is not among those reported."
     )
+    if source.summary["evidence"]["from_gap_search"]:
+        caption += " The test for gaps found the reported clusters, and no member need agree."
     yield Plot("members", "The members of the consensus", caption + source.sampling, sheet)
     weights = {name: one["weight"] for name, one in source.summary["members"].items()}
     rows = [

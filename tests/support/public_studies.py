@@ -68,3 +68,18 @@ def labelled(data: Path) -> dict[str, dict[str, Any]]:
             samples={"where": {"tissue": _TISSUES}},
         ),
     }
+
+
+def cohorts(data: Path) -> dict[str, dict[str, Any]]:
+    """Return the studies of the folder ``cohorts``, in order of their names."""
+    base = study(data, "crc")
+    return {
+        folder.name: {
+            "assays": {file.name.split(".")[0]: str(file) for file in folder.glob("*.tsv.gz")},
+            "clinical": str(folder / "clinical.tsv"),
+            "labels": ["truth"],
+            **{key: base[key] for key in ("gene_sets", "annotation")},
+        }
+        for folder in sorted((data.resolve() / "cohorts").iterdir())
+        if folder.is_dir()
+    }

@@ -14,7 +14,7 @@ _MAX_ROWS, _MAX_PATHWAYS = 1000, 200
 _BLOCK = 256
 
 
-def widest(features: np.ndarray, sd: np.ndarray, limit: int) -> np.ndarray:
+def most_variable(features: np.ndarray, sd: np.ndarray, limit: int) -> np.ndarray:
     """Return, in order, the `limit` of `features` with the largest standard deviation."""
     return np.sort(features[np.argsort(-sd[features], kind="stable")[:limit]])
 

@@ -16,7 +16,7 @@ from raypipe.embedding.pathme.encoder import (
     PathwayEncoder,
     assay_weights,
     loadings,
-    widest,
+    most_variable,
 )
 from raypipe.embedding.pathme.stacks import Hyperparameters, Job, Training, plan_stacks
 from raypipe.embedding.search import Point
@@ -114,7 +114,7 @@ class PathwayData:
             reached = np.unique(np.concatenate(members))
             mean, sd = mean_and_sd(cohort.assays[name].values[:, reached])
             limit = settings.pathme.max_features
-            members = [widest(np.searchsorted(reached, m), sd, limit) for m in members]
+            members = [most_variable(np.searchsorted(reached, m), sd, limit) for m in members]
             used = np.unique(np.concatenate(members))
             scalers.append((reached[used], mean[used], sd[used]))
             columns.append([np.searchsorted(used, m) for m in members])
