@@ -71,7 +71,7 @@ def _genes(source: Source) -> list[dict[str, Any]]:
 
 def _gene_sets(source: Source) -> list[dict[str, Any]]:
     """Return each set's direction where it is beyond that of random sets."""
-    found = []
+    found: list[dict[str, Any]] = []
     tables = [
         source.rows("activity"),
         source.rows("signature_activity"),
