@@ -24,7 +24,7 @@ from raypipe.reporting.blocks import (
 )
 from raypipe.reporting.source import MIN_GROUP, Source
 
-_FIRM, _NAMED, _GENE_SETS = 0.8, 4, 3
+_FIRM, _NAMED = 0.8, 3
 _UNTESTED = "Whether the clusters are distinct was not tested, so treat them as exploratory."
 _VERDICTS = {
     "distinct": "Few samples lie between the groups, and the groups come back under resampling.",
@@ -159,7 +159,7 @@ def _findings(source: Source, cluster: int) -> list[str]:
     found = []
     if len(rows := source.rows("activity", cluster=cluster)):
         rows = rows[beyond_chance(rows) & rows["assay"].map(lambda a: source.traits(a).abundance)]
-        for row in rows.loc[rows["difference"].abs().nlargest(_GENE_SETS).index].itertuples():
+        for row in rows.loc[rows["difference"].abs().nlargest(_NAMED).index].itertuples():
             how = source.direction(row.assay, row.difference > 0)
             found.append(f"{plain(row.gene_set)}: {how} ({row.n_features:,}\xa0genes)")
     for assay in source.summary.get("mutations", {}).values():
@@ -176,13 +176,10 @@ def beyond_chance(activity: pd.DataFrame) -> pd.Series:
 def _finding(source: Source, row: Mapping[str, Any]) -> str:
     name, kind = plain(row["name"]), row["source"]
     if kind in ("arm", "mutation"):
-        how = (
-            row["direction"] if kind == "arm" else source.direction(row["assay"], row["effect"] > 0)
-        )
-        shares = ""
-        if "share" in row:
-            shares = f" ({row['share']:.0%} against {row['share_elsewhere']:.0%})"
-        return f"{'Arm ' * (kind == 'arm')}{name}: {how}{shares}"
+        what = f"Arm {name}: {row['direction']}" if kind == "arm" else f"{name}: mutated"
+        if "share" not in row:  # An anonymous page has none.
+            return f"{what} more often"
+        return f"{what} in {row['share']:.0%}, against {row['share_elsewhere']:.0%}"
     if kind == "marker_score":
         name = f"{name.capitalize()} score"
     how = source.direction(row["assay"], row["direction"] == "up")

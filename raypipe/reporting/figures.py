@@ -184,6 +184,30 @@ class Sheet(Figure):
         self.add_artist(PolyCollection(list(shapes), clip_on=False, zorder=2, **style))
         self.reach((top + height).max())
 
+    def bands(
+        self,
+        left: float,
+        right: float,
+        starts: np.ndarray,
+        ends: np.ndarray,
+        heights: np.ndarray,
+        colours: Any,
+    ) -> None:
+        """Join bars whose tops are `starts` to those at `ends`, by a band of each of `heights`.
+
+        `heights` has a row for each start and a column for each end, and `colours` broadcast to it.
+        """
+        moved, along = heights > 0, np.linspace(0, 1, 25)
+        leaving = (starts[:, None] + heights.cumsum(axis=1) - heights)[moved]
+        arriving = (ends + heights.cumsum(axis=0) - heights)[moved]
+        x, curve = left + (right - left) * along, along**2 * (3 - 2 * along)
+        upper = leaving[:, None] + np.outer(arriving - leaving, curve)
+        edges = np.hstack([upper, upper[:, ::-1] + heights[moved][:, None]])
+        shapes = [np.column_stack([[*x, *x[::-1]], y]) for y in edges]
+        tints = np.broadcast_to(colours, heights.shape)[moved].tolist()
+        style = {"facecolors": tints, "alpha": 0.45, "linewidths": 0, "transform": self.inches}
+        self.add_artist(PolyCollection(shapes, clip_on=False, **style))
+
     def key(self, entries: Iterable[tuple[str, str]], title: str = "", left: float = 0.02) -> None:
         """Add lines of coloured squares with their meaning, beneath all else."""
         x, y, squares, colours = left, self.bottom + 0.1, [], []
@@ -472,12 +496,9 @@ def flow(
         for (name, _), y, h in zip(named, ys, heights, strict=True):
             text = f"{name} ({h / unit:,.0f})"
             write_label(sheet, x + offset, y + h / 2, text, room - 0.17, align)
-    axes = sheet.panel(room, top, right - 2 * room, height)
-    axes.set(xlim=(0, 1), ylim=(top + height, top))
-    leaving = tops[0][:, None] + (counts.cumsum(axis=1) - counts) * unit
-    arriving = tops[1] + (counts.cumsum(axis=0) - counts) * unit
-    for i, j in zip(*np.nonzero(counts), strict=True):
-        band(axes, leaving[i, j], arriving[i, j], counts[i, j] * unit, starts[i][1])
+    tints = np.array([[tint] for _, tint in starts])
+    sheet.bands(room, right - room, tops[0], tops[1], counts * unit, tints)
+    sheet.reach(top + height)
 
 
 def band(axes: Axes, start: float, end: float, height: float, tint: str) -> None:
