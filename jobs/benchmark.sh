@@ -8,6 +8,8 @@ set -euo pipefail
 here=$(dirname "$0")
 upload=$(mktemp -d)
 trap 'rm -rf "$upload"' EXIT
+mkdir "$upload/tests"
 cp -r "$here/../benchmarks" "$upload"
+cp -r "$here/../tests/support" "$upload/tests"  # The simulations and the public cohorts' studies.
 ray job submit --runtime-env "$here/runtime-env.yaml" --working-dir "$upload" \
   -- python -m "benchmarks.$1" "${@:2}"

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from raypipe.stats.survival import FollowUp
-
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -66,6 +64,8 @@ class Target(NamedTuple):
             return residuals
         expected = seen.mean(axis=0)
         if self.time is not None and self.entry is not None:
+            from raypipe.stats.survival import FollowUp  # scipy.stats is slow to import.
+
             follow_up = FollowUp(self.time, self.indicators[:, 0] == 1, self.entry)[self.known]
             hazard = follow_up.event_counts / follow_up.sum_at_risk(np.ones(len(seen)))
             expected = follow_up.sum_while_at_risk(hazard)[:, None]
