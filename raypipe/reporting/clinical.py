@@ -96,6 +96,7 @@ def agreement(source: Source, label: str) -> Blocks:
     starts = [(source.label(cluster), colour(cluster)) for cluster in flows.index]
     flow(sheet, flows.to_numpy(), starts, list(tints.items()), right)
     caption = label_sentence(source, label)
+    caption += " Small cells are pooled, so a class may be larger than shown." * source.anonymous
     if len(curves):
         sheet.heading(right + 0.1, 0.1, "(b) Classes predicted from the scores", 3.0)
         axes = sheet.panel(right + 0.6, 0.3, 2.3, 2.3, "False positive rate", "True positive rate")

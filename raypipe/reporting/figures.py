@@ -246,6 +246,8 @@ class Sheet(Figure):
         self._stretch.scale(across, down)
         self.set_size_inches(before[0] * across, before[1] * down, forward=False)
         if (shrunk := min(across, down)) < 1:
+            for axes in self.axes:
+                axes.tick_params(pad=3.5 * shrunk, length=2.5 * shrunk)
             for text in self.findobj(Text):
                 text.set_fontsize(shrunk * float(text.get_fontsize()))
             for lines in self.findobj(LineCollection):

@@ -203,6 +203,7 @@ def gsea(source: Source) -> Blocks:
     caption = (
         f"Genes are ranked by their moderated t in {best['assay'].iloc[0]}, against all other "
         "patients. NES is the normalised enrichment score: above 0 the set's genes are high. "
+        "The answer names a set only if its mean also differs more than those of random sets. "
     )
     if best["descriptive"].any():
         caption += DESCRIPTIVE
