@@ -14,6 +14,7 @@ from raypipe.errors import InputError
 from raypipe.io import files
 from raypipe.io.audit import Audit
 from raypipe.io.files import Source
+from raypipe.io.numbers import matching
 from raypipe.io.reference import obtain
 from raypipe.io.tables import as_text, find_column, open_table, read_columns, to_numbers
 from raypipe.notes import note
@@ -86,13 +87,9 @@ _RENAMED = (
 )
 
 
-def _fit(text: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
-
-
 def undo_dates(names: pd.Series) -> pd.Series:
     """Return the symbol behind each name that is a date, under the index of `names`."""
-    suspects = names[_fit(pa.array(names, pa.string()), r"(?i)^\d+[-. ]|^(MAR|SEP|DEC)T?[-. ]")]
+    suspects = names[matching(pa.array(names, pa.string()), r"(?i)^\d+[-. ]|^(MAR|SEP|DEC)T?[-. ]")]
     symbols = pd.Series(np.nan, suspects.index, object)
     for pattern in _DATES if len(suspects) else ():
         parts = suspects.str.upper().str.extract(pattern).dropna()
@@ -111,7 +108,7 @@ def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
     genes = pd.Series(text.to_numpy(zero_copy_only=False), dtype=object)
     dates = undo_dates(genes)
     # What cannot be a symbol, such as 1000_at, keeps its letter case.
-    foreign = ~_fit(text, r"^[A-Za-z0-9.@-]*$")
+    foreign = ~matching(text, r"^[A-Za-z0-9.@-]*$")
     genes[foreign] = typed.filter(foreign).to_pandas().str.normalize("NFC").to_numpy()
     genes[dates.index] = dates
     renamed = genes.isin(_RENAMED)
@@ -184,7 +181,7 @@ class GeneIndex:
         """
         typed = self._with_bars(pd.Series(np.asarray(names, object), dtype=object))
         other = pd.Series("" if second is None else second.to_numpy(), typed.index, object)
-        paired = typed.str.contains("|", regex=False)
+        paired = matching(pa.array(typed, pa.string()), r"\|")
         if paired.any():
             halves = typed[paired].str.split("|", expand=True)
             swap = halves[0].str.match(rf"{ENSEMBL}|\d+$") & ~halves[1].str.fullmatch(r"\d*")
@@ -201,11 +198,11 @@ class GeneIndex:
     def _with_bars(self, typed: pd.Series) -> pd.Series:
         """Rewrite every way of joining a symbol to an ID as ``TP53|7157``."""
         text = pa.array(typed, pa.string())
-        for pattern in _PAIRS if _fit(text, r"[(\[]|\.\.|ENSG").any() else ():
+        for pattern in _PAIRS if matching(text, r"[(\[]|\.\.|ENSG").any() else ():
             text = pc.replace_substring_regex(text, pattern, r"\1|\2")
         typed = pd.Series(text.to_numpy(zero_copy_only=False), dtype=object)
         # TP53_7157 looks like probe_12, so it is a pair only where a table says that both agree.
-        if len(self._symbols) and (joined := _fit(text, r"^[^_]+_+\d+$|^\d+_+[^_]+$")).any():
+        if len(self._symbols) and (joined := matching(text, r"^[^_]+_+\d+$|^\d+_+[^_]+$")).any():
             halves = typed[joined].str.split(r"_+", expand=True)
             first, second = (spell(halves[i]).map(self._symbols).to_numpy() for i in (0, 1))
             typed[halves.index[first == second]] = first[first == second]
@@ -390,7 +387,8 @@ class Annotation:
 
         A probe is named as `probe_keys` spells it.
         """
-        tables, typed, names = list(self._given_probes), names, probe_keys(names)
+        tables, typed = list(self._given_probes), names
+        names = probe_keys(names) if tables or needed else names
         if not self.given.probes and needed:
             arrays, unknown, evident = ["450k", "epic", "27k", "epicv2"], names, _array_of(typed)
             for array in sorted(arrays, key=lambda array: array != evident):
@@ -412,7 +410,7 @@ class Annotation:
             return pd.DataFrame(columns=["mirna", "gene"], dtype=object)
         table = pd.concat(_read(file, _TARGETS, ["mirna", "gene"]) for file in found)
         table = table.fillna("") if "support" in table else table.assign(support="")
-        refuted = _fit(pa.array(table["support"], pa.string()), _REFUTED)
+        refuted = matching(pa.array(table["support"], pa.string()), _REFUTED)
         species = table["mirna"].str[:4].str.lower()
         foreign = (species != "hsa-") & (species != "let-") & (species != "mir-")
         foreign &= (species.str[3:] == "-") & (species == "hsa-").any()

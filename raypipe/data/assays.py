@@ -131,7 +131,8 @@ def transform_assay(
     # The samples are compared first, as the cells of those on another scale would pass for strays.
     _require_one_scale(raw, spec, batches, audit)
     scale = scales.guess_scale(values, spec.kind) if spec.scale == "auto" else spec.scale
-    _remove_strays(raw, spec, scale, audit)
+    if spec.scale != "none":
+        _remove_strays(raw, spec, scale, audit)
     cut = len(features) > inputs.max_features and scale != "binary"
     recipe = fit_recipe(values, spec.kind, scale, spec.normalize, cut=cut)
     if recipe.zeros_undetected:

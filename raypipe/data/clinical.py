@@ -26,13 +26,14 @@ CLS_COLUMN = "class"
 _ID_HEADERS = (*SAMPLE_HEADERS, "id", "")
 # Headers of a column of patients, as `label_key` spells them, without the prefixes of portals.
 _PATIENT = (
-    r"(characteristics|bcr|cases|icgc|submitted|study|unique|original|anon|hospital)?"
+    r"(characteristics|bcr|cases|icgc|submitted|study|unique|original|anon|hospital|source|trial)?"
     r"(?P<who>patient(en|in)?|pat|pt|subject|subj|donor"
     r"|individual|participant|person|case|paciente|paziente|pacjent|patiënt|proband|患者|病人)"
-    r"(?P<id>(submitter)?id|identifier|uuid|barcode|code|name|no|nr|num|number|nummer|编号)?(ch1)?"
+    r"(?P<id>(submitter)?id|identifier|uuid|barcode|code|name|no|nr|num|number|nummer|ref|key|编号)?(ch1)?"
     r"|(id|n[oº]?|num[eé]ro|code|c[oó]digo)(d[eu]l?|do)?(patient|paciente|paziente|sujet)"
     r"|casessubmitterid|mrn|pid|u?subjid"
 )
+_BLANK_OR_CATEGORY = ("None", "none", "NONE", "-")  # "None" may be a treatment, "-" a test result.
 _MIN_PATIENTS = 4
 _PROBE_ROWS, _PROBE_COLUMNS, _GLANCE_ROWS = 3_000, 200, 50
 
@@ -90,6 +91,7 @@ class Clinical:
             patients = table[max(headers, key=lambda header: table[header].count())]
         else:
             return None
+        patients = patients.mask(patients.isin(_BLANK_OR_CATEGORY))
         spelt = {name.casefold(): name for name in sorted(patients.dropna(), reverse=True)}
         return patients.map({name: spelt[name.casefold()] for name in patients.dropna()})
 
@@ -232,7 +234,7 @@ def patient_headers(table: pd.DataFrame) -> list[str]:
         str(header)
         for header, column in table.items()
         if (found := re.fullmatch(_PATIENT, label_key(str(header))))
-        and column.nunique() >= (2 if found["id"] else _MIN_PATIENTS)
+        and column.nunique() >= (3 if found["id"] else _MIN_PATIENTS)
         and (found["id"] or found["who"] != "pt")  # pT is a tumour's extent.
         and (found["id"] or 10 * column.nunique() >= column.count())
     ]
@@ -281,10 +283,7 @@ def _find_identifiers(table: pd.DataFrame, samples: SampleIndex) -> tuple[int, n
 
 def _blank_to_nan(table: pd.DataFrame) -> pd.DataFrame:
     cells = table.to_numpy(object).ravel()
-    # As a category, "None" is a treatment and "-" a test result.
-    unknown = is_missing(pa.array(cells, pa.string())) & ~pd.Index(cells).isin(
-        ["None", "none", "NONE", "-"]
-    )
+    unknown = is_missing(pa.array(cells, pa.string())) & ~pd.Index(cells).isin(_BLANK_OR_CATEGORY)
     return table.mask(unknown.reshape(table.shape))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import AssayInput
@@ -22,11 +23,12 @@ from raypipe.data.readers import read_names
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.matrix import Matrix
+from raypipe.io.numbers import matching
 from raypipe.notes import listing, note
 
 _CPG = r"(?i)^(cg\d+|ch\.\w+\.\d+[FR]|rs\d+)(?:_[TB][CO]\d+)?$"
 _REGION = r"(?i)^(?:chr)?(\d\d?|X|Y)(?:[pq](?:\d|$)|:)"
-_CONTROL = r"AFFX-|ERCC-\d{5}|__[a-z]|N_(?:unmapped|multimapping|noFeature|ambiguous)$|rs\d+$"
+_CONTROL = r"AFFX-|ERCC-\d{5}|__[a-z]|N_(?:unmapped|multimapping|noFeature|ambiguous)$"
 _UNNAMED = ("", "?", "-", "--", "---", "NA", "N/A", "#N/A", "NAN", "nan")
 # What follows a protein's name in an antibody's: a site, a cleavage, or host and validation.
 _ANTIBODY_SUFFIX = (
@@ -97,15 +99,17 @@ def name_rows(
 ) -> pd.Series:
     """Return the standard name of each row that is kept, by the row's position."""
     typed = pd.Series(matrix.rows)
-    names = typed.str.normalize("NFC")
     if what == "gene":
         names = _as_genes(name, spec, matrix, annotation, audit)
-    elif what == "antibody":
+    else:
+        names = typed.str.normalize("NFC")
+    if what == "antibody":
         paired = typed.str.contains(r"\|\D")
         names = names.where(paired, annotation.genes.resolve(typed, matrix.second_names))
     unwanted = names.isin(_UNNAMED if what != "other" else ["", "?"])
     if what not in ("antibody", "other"):
-        unwanted |= typed.str.match(_CONTROL if what == "probe" else _CONTROL.rpartition("|")[0])
+        controls = _CONTROL + r"|rs\d+$" * (what == "probe")  # An array's genotyping probes
+        unwanted |= matching(pa.array(typed, pa.string()), f"^({controls})")
     if unwanted.any():
         audit.note("Dropped", note("rows_unnamed", assay=name, n=unwanted.sum()))
     if (wanted := read_names(spec.features, audit)) is not None:

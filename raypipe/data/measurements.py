@@ -15,12 +15,15 @@ from raypipe.config.study import AssayInput, Inputs
 from raypipe.data.annotation import spell
 from raypipe.data.clinical import Clinical
 from raypipe.data.samples import loose_keys, tissue_kinds
+from raypipe.data.scales import LARGEST_LOG
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
 from raypipe.io.matrix import ANNOTATION, FEATURE_HEADERS, Matrix
 from raypipe.io.numbers import matching
+from raypipe.io.spill import value_range
 from raypipe.notes import listing, note
+from raypipe.stats.scaling import standardise
 
 # What a header may say that a column holds. In these patterns a space is any separator or none.
 # Levels of a feature, from the most to the least preferred:
@@ -44,7 +47,7 @@ _STATISTICS = (
     "|std (dev|err)|peptides|psms?|(ms ms|ratio( h l)?|abundances?|reporter intensity) counts?"
     "|sequence coverage|(ratio( h l)? )?variability|abs call|eff(ective)? length"
 )
-# The same, in words that may also be part of a sample's name:
+# The same, in words that count only at the end of a header, as a sample's name may start with one:
 _SHORT_STATISTICS = "sd|sem?|stdev|cv|call|flags?|cov(erage)?|depth|qc|quality|length|baf|error"
 _QUALIFIERS = (
     "avg|average|mean|normali[sz]ed|corrected|scaled|grouped|expected|est(imated)?|unique"
@@ -52,8 +55,9 @@ _QUALIFIERS = (
     "|peak|adj(usted)? (?=p)"
 )
 _SUMMARY = (
-    r"(row|grand|base|overall)?(means?|median|average|avg|sums?|total|var(iance)?|min|max)\w{0,10}"
-    r"|sd|sem?|std(ev)?|cv|mad|iqr|mittelwert|summe|moyenne|somme|media|promedio|aveexpr|logcpm"
+    r"(row|grand|base|overall)?(means?|median|average|avg|sums?|total|var(iance)?|min|max)"
+    r"(expr\w*|values?|counts?|reads|intensity|signal|beta|[tc]pm|fpkm|log\w*|all|tumou?r|of\w+)?"
+    r"|sd|se|std(ev)?|cv|mad|iqr|mittelwert|summe|moyenne|somme|media|promedio|aveexpr|logcpm"
     r"|(abs)?(log2?)?(fc|foldchange)|lfcse|stat|[tbfpqn]|padj|adjpval(ue)?|pep|mw|pi|rt|mz|mass|gc"
     r"|score|rank|index|pos(ition)?|width|size|charge|coverage"
 )
@@ -70,8 +74,10 @@ _PATIENT_FACT = (
     r"|ploidy|batch|plate|site|cent(er|re)|subtype|class|label|cluster|group|pam50|cms|msi|tmb"
 )
 _SYMBOL = r"[A-Z][A-Z0-9-]+|[A-Z]\w*\d\w*"
+# Such names that may as well be those of a gene or a protein:
+_EITHER = ("OS", "AGE", "SEX", "MSI", "BMI", "CMS", "TMB")
 _PROBE_ROWS = 2_000
-_MIN_PEERS, _MIN_ROWS, _MAX_MEASURES = 8, 20, 10
+_MIN_PEERS, _MIN_ROWS, _MAX_MEASURES, _GLANCE = 8, 20, 10, 12
 
 
 def _spaced(pattern: str) -> str:
@@ -88,7 +94,6 @@ _HEADERS = (
     _SUFFIX.format(f"{_WORDS}(?:{_SHORT})?"),
     _PREFIX.format(_WORDS),
     _SUFFIX.format(_SHORT),
-    _PREFIX.format(_SHORT),
 )
 _UNKNOWN, _CHANNEL, _SHORT_STATISTIC, _STATISTIC = range(len(_LEVELS), len(_LEVELS) + 4)
 
@@ -135,6 +140,7 @@ def sample_columns(
     table["known"] = loose_keys(matrix.columns).isin(known)
     # Two columns that the study knows as samples are not two measures of one.
     apart = table["known"].groupby(table["stem"]).transform("sum") > 1
+    apart |= (table["measure"].str.lower() == "beta") & KINDS[spec.kind].abundance
     table.loc[apart, "stem"], table.loc[apart, "measure"] = table["typed"], ""
     # Any words that recur beside the name of a measure's sample are another measure.
     stems = table["stem"][(table["measure"] != "") & ~table["stem"].str.isdecimal()]
@@ -143,19 +149,17 @@ def sample_columns(
         found = _recurring_words(table["typed"][bare], stems)
         table.loc[found.index, ["stem", "measure"]] = found
     kept, chosen = _one_measure(name, spec, table, matrix.name)
-    if len(rest := kept[kept["known"] | ~_is_annotation(kept)]):
-        kept = rest
     if (~table.index.isin(kept.index)).any():
         others = table["typed"].drop(kept.index)
         finding = note("columns_not_samples", n=len(others), values=others)
         audit.note("Dropped", note("about_assay", assay=name, finding=finding))
     if chosen:
         audit.note("Assays", note("measure_chosen", assay=name, values=chosen))
-    if (
-        spec.measure is None
-        and not KINDS[spec.kind].binary
-        and (strays := _strays(name, kept, matrix, shared)).any()
-    ):
+    strays = _is_about_features(kept) & ~kept["known"]
+    strays &= not strays.all()
+    if spec.measure is None and not KINDS[spec.kind].binary:
+        strays[~strays] = _strays(name, kept[~strays], matrix, shared).to_numpy()
+    if strays.any():
         audit.warnings.append(note("stray_columns", assay=name, values=kept["typed"][strays]))
         kept = kept[~strays]
     if kept["stem"].equals(kept["typed"]) or not kept["stem"].is_unique or not kept["stem"].all():
@@ -237,8 +241,8 @@ def _named_measure(name: str, measure: str, table: pd.DataFrame, source: str) ->
     return table.assign(stem=stems)[stems != table["typed"]]
 
 
-def _is_annotation(table: pd.DataFrame) -> pd.Series:
-    """Tell which headers describe or summarise the features."""
+def _is_about_features(table: pd.DataFrame) -> pd.Series:
+    """Tell which headers describe or summarise the features, or name a control."""
     keys = table["typed"].map(label_key)
     found = keys.str.fullmatch(ANNOTATION) | keys.isin(FEATURE_HEADERS)
     numbered, measured = table["typed"].str.contains(r"\d"), table["measure"] != ""
@@ -314,11 +318,8 @@ def without_clinical_features(
     cleaned, whole = {}, table
     for name, matrix in matrices.items():
         spec = study.assays[name]
-        # One table may serve as both. A clinical table may also repeat a short panel's mutations.
-        one_table = matrix.rows.isin(whole.columns).mean() > 0.5 and (
-            not KINDS[spec.kind].alterations or clinical.is_read_from(spec.path)
-        )
         recorded = whole.reindex(columns[name].index).set_axis(pd.Index(columns[name]))
+        one_table = _is_one_table(spec, matrix, clinical, recorded)
         found = _clinical_rows(study, spec, matrix, recorded, genes, one_table)
         if found.all():
             raise InputError(
@@ -337,6 +338,48 @@ def without_clinical_features(
     return cleaned, table
 
 
+def _is_one_table(
+    spec: AssayInput, matrix: Matrix, clinical: Clinical, table: pd.DataFrame
+) -> bool:
+    """Tell whether the clinical table is the assay's own, or a copy of it."""
+    shared = np.flatnonzero(matrix.rows.isin(table.columns))
+    if 2 * len(shared) <= len(matrix.rows):
+        return False
+    if clinical.is_read_from(spec.path):
+        return True
+    # A clinical table may repeat a short panel's mutations, or grade each of its proteins.
+    some = shared[:: max(1, len(shared) // _GLANCE)]
+    copies = [_is_copy(matrix.values[row], _numbers(table[matrix.rows[row]])) for row in some]
+    return not KINDS[spec.kind].alterations and 2 * sum(copies) > len(copies)
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    return pd.to_numeric(column.astype(str).str.replace(",", "."), errors="coerce").dropna()
+
+
+def _in_step(rows: np.ndarray, recorded: pd.Series) -> np.ndarray:
+    """Tell which rows hold the recorded values, in any unit or coding."""
+    with np.errstate(invalid="ignore"):
+        correlation = standardise(rows.T).T @ standardise(recorded.to_numpy(float)[:, None])[:, 0]
+    return abs(correlation) > 0.999 * len(recorded)
+
+
+def _is_copy(row: np.ndarray, recorded: pd.Series) -> bool:
+    """Tell whether a row repeats a clinical column, which is indexed by the row's positions."""
+    own = row[recorded.index]
+    if np.isclose(own, recorded, rtol=1e-3).sum() > 0.9 * len(recorded):
+        return True
+    return len(recorded) >= _GLANCE and bool(_in_step(own[None], recorded)[0])
+
+
+def _is_like_the_rest(matrix: Matrix, row: int) -> bool:
+    """Tell whether a row holds fractions within the range of the others, as logarithms would."""
+    own, some = matrix.values[row], np.flatnonzero(~matrix.rows.isin(_EITHER))
+    low, high = value_range(matrix.values[some[:: max(1, len(some) // _PROBE_ROWS)]])
+    outside = (own < 2 * low - high) | (own > min(2 * high - low, LARGEST_LOG))
+    return bool(len(some) and (own % 1 > 0).mean() > 0.5 and not outside.any())
+
+
 def _clinical_rows(
     study: Inputs,
     spec: AssayInput,
@@ -348,37 +391,40 @@ def _clinical_rows(
     """Tell which rows hold clinical data. `table` is indexed by the columns of `matrix`."""
     traits, text = KINDS[spec.kind], pa.array(matrix.rows, pa.string())
     keys = pc.utf8_lower(pc.replace_substring_regex(text, r"[^\pL\pN]+", ""))
-    found, suspected = matching(keys, f"^({_OUTCOME})$"), set[str]()
+    declared = set(map(label_key, study.clinical_columns))
+    outcomes = {label_key(h) for one in study.endpoints.values() for h in (*one.time, one.event)}
+
+    # By name
+    found, compared = matching(keys, f"^({_OUTCOME})$"), set(declared)
+    found |= np.asarray(pc.is_in(keys, pa.array(outcomes, pa.string())))
     if traits.measures != "unknown":  # An assay of the kind `other` may be clinical on purpose.
         found |= matching(keys, f"^({_PATIENT_FACT})$")
-        words = matching(text, r"^\D*\p{Ll}{3}\D*$")
         if not one_table:
-            suspected = {label_key(h) for h in table if not re.fullmatch(r"[A-Z]+\d\w*", str(h))}
-        elif (words | matching(text, r"^\p{Lu}\p{Ll}")).mean() < 0.25:
-            found |= words  # They stand among gene symbols or IDs.
-    declared = set(map(label_key, study.clinical_columns))
-    times = {label_key(header) for one in study.endpoints.values() for header in one.time}
-    outcomes = times | {label_key(one.event) for one in study.endpoints.values()}
-    for header in table:
-        if (key := label_key(str(header))) not in declared and key not in suspected:
-            continue
-        named = pc.equal(keys, key).to_numpy(zero_copy_only=False)
-        recorded = pd.to_numeric(table[header], errors="coerce").dropna()
-        rows = np.flatnonzero(named)
-        if key in times and recorded.nunique() >= 10:  # The same times under another name
-            first = np.isclose(matrix.values[:, recorded.index[0]], recorded.iloc[0])
-            rows = np.flatnonzero(named | first)
-        for row in rows:
+            compared |= {label_key(h) for h in table if not re.fullmatch(_SYMBOL, str(h))}
+        else:
+            words = matching(text, r"^\D*\p{Ll}{3}\D*$")
+            # They stand among gene symbols or IDs.
+            found |= words & ((words | matching(text, r"^\p{Lu}\p{Ll}")).mean() < 0.25)
+    for row in np.flatnonzero(found & matrix.rows.isin(_EITHER)):
+        found[row] = not _is_like_the_rest(matrix, row)
+
+    # By value
+    for header in (h for h in table if label_key(str(h)) in compared):
+        key, recorded = label_key(str(header)), _numbers(table[header])
+        if key in outcomes and len(recorded) >= _GLANCE and not traits.alterations:
+            order = recorded.sort_values(kind="stable")
+            glance = order.iloc[np.linspace(0, len(order) - 1, _GLANCE, dtype=int)]
+            for row in np.flatnonzero(_in_step(matrix.values[:, glance.index.to_numpy()], glance)):
+                found[row] |= _is_copy(matrix.values[row], recorded)
+        for row in np.flatnonzero(pc.equal(keys, key)):
             own, typed = matrix.values[row], matrix.rows[row]
-            equal = np.isclose(own[recorded.index], recorded, rtol=1e-3).sum() > 0.9 * len(recorded)
             few_values = 2 * len(np.unique(own)) <= min(len(own), 20) and (own % 1 == 0).any()
-            coded = named[row] and key in declared and few_values
+            repeats = _is_copy(own, recorded) or (key in declared and few_values)
             # A label may record the state of a gene that the assay measures too.
             gene = spell([typed])[0] in genes or (
                 traits.alterations and re.fullmatch(_SYMBOL, typed)
             )
-            stated = named[row] and (one_table or key in outcomes)
-            found[row] |= bool(stated or ((equal or coded) and not gene))
+            found[row] |= bool(one_table or (repeats and not gene))
     if isinstance(spec.features, list):
         found &= ~matrix.rows.isin(spec.features)
     return found

@@ -295,12 +295,11 @@ class _EndpointReader:
             return False
         low, high = known.quantile([0.1, 0.9])
         years = len(known) >= _MIN_GROUP and known.between(1950, 2100).all()
-        named = low > 1000 and re.search(_DATE, label_key(str(times.name)))
         # Follow-up starts near zero, unless the time is an age and there is an entry.
-        late = low > 10_000 and (
-            high > _LIFETIME_DAYS or (not self.endpoint.entry and high < 2 * low)
+        age = self.endpoint.entry and not re.search(_DATE, label_key(str(times.name)))
+        return bool(
+            years or (low > 10_000 and (high > _LIFETIME_DAYS or (high < 2 * low and not age)))
         )
-        return bool(years or named or late)
 
     def _completed(self, frame: pd.DataFrame, status: pd.Series) -> pd.Series:
         """Return the times, from both columns where one is for the dead and one for the living."""
@@ -325,6 +324,9 @@ class _EndpointReader:
                 and (numbers := interpret(column, ".")).dtype.kind == "f"
                 and numbers.max() > 2
             ]
+            # A time to death that ends before the follow-up counts from another start.
+            own = frame["time"].where(frame["event"] == 1) if event else np.nan
+            columns = [c for c in columns if (c < own).sum() <= (c >= own).sum()]
             if columns := [column for column in columns if not self._holds_dates(column)]:
                 latest = pd.concat(columns, axis=1).max(axis=1)
                 times = times.mask((frame["event"] == event) & (latest >= 0), latest)

@@ -19,16 +19,17 @@ PRIMARY, LATER = 1, 100
 
 _PRIMARY_TISSUES = (1, 3, 9)
 # Kinds of tissue, as `label_key` spells them.
+_BESIDE = r"(non|para|peri)(tumou?r|cancer|carcinom|neoplas|malig)"
 _NORMAL_TISSUE = (
     r".*(solidtissue|blood(derived)?|bonemarrow|buccalcell|ebvimmortalized|adjacent|matched|paired)"
     r"normal.*|(normal|healthy|control|benign)(adjacent|solid)?(tissue|mucosa|blood|donor|control).*"
-    r"|normaladjacent.*|(tumou?r)?adjacent(tissue|mucosa)?|(adjacent)?non(tumou?r|cancer|neoplas|malig).*"
-    r"|(para|peri)(tumou?r|cancer|carcinom).*|normalgewebe|gesundesgewebe|tissu(normal|sain)"
+    r"|normaladjacent.*|(tumou?r|benign)?adjacent(tissue|mucosa|benign|healthy|non.*)?"
+    rf"|({_BESIDE}).*(tissue|mucosa)|normalgewebe|gesundesgewebe|tissu(normal|sain)"
     r"|(tejido|tecido|tessuto)(normale?|sano)|癌旁.*|正常组织"
 )
 _NORMAL = (
-    r"(?!.*(like|kary|cytogen))(normal.*|.*(?<!ab)normal)|healthy.*|control|ctrl|n|nat|nt|germline"
-    r"|nb|gesund|kontrolle|sain|sano|normaal|正常"
+    r"(?!.*(like|kary|cytogen)|tumou?rnormal)(normal.*|.*(?<!ab)normal)|healthy.*|control|ctrl|n|nat"
+    rf"|nt|germline|{_BESIDE}.*|gesund|kontrolle|sain|sano|normaal|正常"
 )
 _LATER = r".*(metasta|métasta|metásta|recurr|relaps|rezidiv|récidiv|recidiv|xenograft).*|met|tm|tr"
 _TUMOUR = (

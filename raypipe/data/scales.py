@@ -136,7 +136,8 @@ def credible_range(values: Values, kind: str, scale: str) -> tuple[float, float]
     # Features of an unknown kind may each have a unit of their own.
     if scale in ("binary", "intensity") or KINDS[kind].measures == "unknown":
         return -np.inf, np.inf
-    if not len(bulk := _bulk(values)):
+    # Copy ratios that are not logarithms soar at an amplification.
+    if not len(bulk := _bulk(values)) or (KINDS[kind].segmented and bulk[0] >= 0):
         return -np.inf, np.inf
     # Z-scores of linear values have very long tails.
     reach = (20 if scale == "zscore" else 3) * (bulk[-1] - bulk[0])
@@ -151,7 +152,10 @@ def zeros_are_undetected(values: Values, kind: str, scale: str) -> bool:
     bulk = _bulk(values)
     if scale not in ("linear", "intensity", "log") or not len(bulk) or bulk[0] < 0 or bulk[-1] <= 0:
         return False
-    least = bulk[bulk > 0][0]
+    positive = bulk[bulk > 0]
+    least = positive[0]
+    if np.sum(positive == least) > max(3, len(positive) / 100):  # Scores, or rounded down to 0
+        return False
     return bool(least > 5 if scale == "log" else traits.detection_limit or least > 100)
 
 

@@ -12,7 +12,7 @@ from raypipe.config.study import Inputs
 from raypipe.data import samples
 from raypipe.data.clinical import CLS_COLUMN, Clinical
 from raypipe.data.measurements import sample_columns
-from raypipe.data.outcomes import matches, recorded_sex
+from raypipe.data.outcomes import interpret, matches, recorded_sex
 from raypipe.data.samples import LATER, PRIMARY, SampleIndex, among, loose_keys, tissue_kinds
 from raypipe.data.transforms import MIN_DEPTH_FEATURES
 from raypipe.errors import InputError
@@ -25,11 +25,12 @@ from raypipe.notes import Note, listing, note
 MAX_SAMPLES = 100_000
 _FEW = 5
 _TUMOURS = ("tumour", "later")
+_PAM50 = ("luma", "lumb", "luminala", "luminalb")  # Breast subtypes, of which one is "Normal"
 _MAX_TYPES, _MAX_HEADERS = 50, 1_000
 # Headers of clinical columns, as `label_key` spells them: those that give a sample's kind of
 # tissue, those that may, and those that describe another sample or the rest of the organ.
 _TISSUE_TYPE = (
-    r".*((sample|tissue|specimen)(type|class|status|category)|tumou?r(or|vs)?normal|shortlettercode"
+    r".*((sample|tissue|specimen)(type|class|category)|tumou?r(or|vs)?normal|shortlettercode"
     r"|normal(or|vs)?tumou?r|(proben|gewebe)(typ|art)|typed[eu]?([eé]chantillon|tissu|prélèvement)"
     r"|tipod[ei](muestra|tejido|amostra|campione)|样本类型).*|definition|tn"
 )
@@ -39,6 +40,7 @@ _MAY_BE_TISSUE = (
 )
 _OTHER_TISSUE = (
     r"matched|paired|germline|margin|adjacent|background|reference|control|nod(e|al)|imag"
+    r"|surround|infiltr|prior|previous|history|death"
 )
 
 
@@ -304,12 +306,12 @@ class _Choice:
                 if re.search(r"sampletype(id|code)", key):  # The codes of TCGA's barcodes
                     kinds[pd.to_numeric(column, errors="coerce").between(10, 14)] = "normal"
                 # Elsewhere, or without tumours beside it, "normal" may be a subtype or a finding.
-                beside = (kinds == "tumour").any()
-                if certain or (beside and re.fullmatch(_MAY_BE_TISSUE, key)):
+                values = set(map(label_key, column.dropna().astype(str).unique()))
+                plain = key in ("tissue", "tissuech1", "type") and "normal" in values
+                beside, may_be = (kinds == "tumour").any(), re.fullmatch(_MAY_BE_TISSUE, key)
+                if (certain or plain or (beside and may_be)) and values.isdisjoint(_PAM50):
                     found[header] = kinds
-                elif (kinds == "normal tissue").any() and (
-                    beside or re.fullmatch(_MAY_BE_TISSUE, key)
-                ):
+                elif (kinds == "normal tissue").any() and (beside or may_be):
                     found[header] = kinds.replace({"normal": ""})
         return pd.DataFrame(found, self.table.index).replace({"normal tissue": "normal"})
 
@@ -326,31 +328,43 @@ class _Choice:
         marks = {
             note("dropped_normal_by", variable=h): kinds == "normal" for h, kinds in tissues.items()
         }
-        by_name = samples.named_normal(self.index.names) & ~tissues.isin(_TUMOURS).any(axis=1)
-        for reason, normal in (marks | {note("dropped_normal_name"): by_name}).items():
+        for reason, normal in marks.items():
             if (self.keep & ~(normal & ~settled)).any():
                 self._leave_out(normal & ~settled, reason)
+        by_name = samples.named_normal(self.index.names) & ~tissues.isin(_TUMOURS).any(axis=1)
+        if (by_name := by_name & self.keep & ~settled).any() and (self.keep & ~by_name).any():
+            names = by_name.index[by_name]
+            self.audit.warnings.append(note("normals_by_name", n=len(names), samples=names))
+            self._leave_out(by_name, note("dropped_normal_name"))
 
     def _one_for_each(self, patients: pd.Series, later: pd.Series) -> None:
         """Keep each patient's sample with the most assays, and of those a primary tumour."""
         if patients.is_unique:
             return
-        sex = recorded_sex(self.table)
-        if sex is not None and self.study.samples.patient is None:
-            repeated = patients[patients.duplicated(keep=False)]
-            both = sex[repeated.index].groupby(repeated).nunique() > 1
-            if both.sum() > 1 and both.mean() > 0.25:
-                raise InputError(
-                    f"{self.clinical.name}: {both.sum()} values of {patients.name!r}, such as "
-                    f"{both.idxmax()!r}, belong to samples of both sexes. Set `samples.patient` to "
-                    "the column that names patients, or to none."
-                )
+        if self.study.samples.patient is None:
+            self._require_one_person_each(patients[patients.duplicated(keep=False)])
+            self.audit.note("Samples", note("patient_column_found", variable=patients.name))
         order = pd.DataFrame({"absent": (~self.present).sum(axis=1), "later": later})
         order = order.loc[patients.index].sort_values(["absent", "later"], kind="stable")
         repeats = order.index[patients[order.index].duplicated()]
-        if self.study.samples.patient is None:
-            self.audit.note("Samples", note("patient_column_found", variable=patients.name))
         self._leave_out(self.keep.index.isin(repeats), note("dropped_repeat"))
+
+    def _require_one_person_each(self, repeated: pd.Series) -> None:
+        """Refuse a column whose values several people share, as when each centre counts from 1."""
+        facts = {"of both sexes": recorded_sex(self.table)}
+        for name, endpoint in self.study.endpoints.items():
+            status = self.clinical.column(self.table, endpoint.event, f"endpoints.{name}.event")
+            facts[f"that differ in {status.name!r}"] = interpret(status)
+        for words, fact in facts.items():
+            if fact is None:
+                continue
+            differ = fact[repeated.index].groupby(repeated).nunique() > 1
+            if differ.sum() > 1 and differ.mean() > 0.25:
+                raise InputError(
+                    f"{self.clinical.name}: {differ.sum()} values of {repeated.name!r}, such as "
+                    f"{differ.idxmax()!r}, belong to samples {words}. Set `samples.patient` to "
+                    "the column that names patients, or to none."
+                )
 
 
 def presence(index: SampleIndex, columns: Mapping[str, pd.Series]) -> pd.DataFrame:

@@ -43,7 +43,7 @@ ANNOTATION = "|".join([
     *_FLAGS, "description|descriptor|cytoband|chr|chrom|chromosome|strand|genetype|biotype|mapinfo",
     "(gene|chrom|tx)?(start|end|stop)(pos|position|bp)?|(gene|protein|effective|sequence)?lengths?",
     "genomiccoordinate|transcriptids?|gccontent|(residual|global)?[pq]values?(after.*)?",
-    r"genedescription|checked|master|proteinfdrconfidence.*|call\d*|.*\d(call|detection)",
+    "genedescription|checked|master|proteinfdrconfidence.*",
     "broadorfocal|amplitudethreshold|(widepeak|peak|region)limits",
     "peptidecounts.*|peptideisrazor|peptidesequences|(first)?protein(names?|descriptions?)",
     "fastaheaders|numberof[a-z]+|(razor)?(unique)?(peptides|sequencecoverage)|psms|aas|calcpi",
@@ -52,11 +52,12 @@ ANNOTATION = "|".join([
     "(protein|toppeptide)probability|proteinexistence|indistinguishableproteins|entryname|organism",
     "combined(unique|total)?(peptides|spectralcount)|n(proteotypic)?sequences|.*(matchtype|abscall)",
 ])  # fmt: skip
+_CALLS = r"call\d*|.*\d(call|detection)"  # Columns of words such as Present and Absent
 _NAMING = FEATURE_HEADERS + SAMPLE_HEADERS + _NEUTRAL_HEADERS
 _SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "ensembl", "geneid")
 _TOTALS = r"(?i)(grand )?totals?:?|sum:?"
 _PROBE_ROWS = 50
-_CELLS_AT_ONCE = 2**22
+_CELLS_AT_ONCE, _COLUMNS_AT_ONCE = 2**22, 2**12
 MAX_VALUE = 1e15
 EXTENSIONS = (".h5ad", ".h5mu")
 
@@ -155,6 +156,7 @@ def _assign_roles(columns: list[str], text: np.ndarray, blank: np.ndarray, name:
     first, last = np.flatnonzero(~(unnamed & blank))[[0, -1]].tolist()
     outer = np.isin(np.arange(len(keys)), [first, last])
     describes = matching(pa.array(keys, pa.string()), f"^({ANNOTATION})$")
+    describes |= text & matching(pa.array(keys, pa.string()), f"^({_CALLS})$")
     # Numbers under `length` or `entrez` are no measurements if the rows are known to be features.
     of_features = (keys.isin(FEATURE_HEADERS) & (text | outer) | describes & text).any()
     of_features &= not (keys.isin(SAMPLE_HEADERS) & (text | outer)).any()
@@ -308,8 +310,9 @@ def _from_typed(table: TypedTable, dtype: type) -> Matrix:
     positions = np.array(roles.values)
     values = spill.allocate((len(positions), table.n_rows), dtype)
     numeric = np.flatnonzero(typed[positions])
+    step = min(max(1, _CELLS_AT_ONCE // table.n_rows), _COLUMNS_AT_ONCE)
     with np.errstate(over="ignore"):
-        for part in spill.slices(len(numeric), max(1, _CELLS_AT_ONCE // table.n_rows)):
+        for part in spill.slices(len(numeric), step):
             columns = table.take(positions[numeric[part]].tolist())
             values[numeric[part]] = columns.to_numpy(dtype, na_value=np.nan).T
         if len(spelt := positions[~typed[positions]]):

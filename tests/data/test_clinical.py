@@ -142,6 +142,18 @@ def test_one_date_among_durations_leaves_out_its_patient(survival):
     assert "P00" in warnings
 
 
+def test_long_follow_up_under_a_header_that_mentions_a_date_is_read(survival):
+    endpoint, _ = survival({"days_from_diagnosis_date": 1_000 + DAYS}, "days_from_diagnosis_date")
+
+    assert endpoint["time"].count() == 20
+
+
+def test_a_time_to_death_from_a_later_start_replaces_no_follow_up(survival):
+    columns = {"followup_days": DAYS, "days_relapse_to_death": np.where(DEAD, DAYS // 3, np.nan)}
+
+    np.testing.assert_array_equal(survival(columns, "followup_days")[0]["time"], DAYS)
+
+
 def test_ages_in_days_with_an_entry_are_no_dates(survival):
     endpoint, _ = survival({"t": 20_000 + DAYS, "from": 19_000}, entry="from")
 

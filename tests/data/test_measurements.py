@@ -102,7 +102,10 @@ def test_a_column_about_the_features_is_no_sample(matrix, read, header):
         [f"P{i}{repeat}" for i in range(6) for repeat in ("", "_rep")],
         [f"{row}{i}" for row in "LMNT" for i in range(3)],
         [f"S{i}_counts" for i in range(12)],
-        ["HELA", "JURKAT", *SAMPLES],
+        ["HELA", "JURKAT", "MINO", "SEM", "VARUN", *SAMPLES],
+        [f"{centre}-{i}" for centre in ("SE", "SD", "cALL") for i in range(4)],
+        [f"{response}_P{i}" for response in ("CR", "SD", "PD") for i in range(4)],
+        [f"{cell}_D{i}" for cell in ("Alpha", "Beta", "Delta") for i in range(4)],
         ["AB", "SD", "CV", "MW", "JK"],
     ],
 )
@@ -201,11 +204,52 @@ def test_clinical_values_copied_into_an_assay_are_not_features(matrix, ingest, f
 
 def test_a_feature_that_shares_one_value_with_the_times_stays(matrix, ingest, facts):
     values = matrix()
-    values.iloc[0] = [30, 0] * 6
+    values.iloc[0] = [30, 0, 0] * 4
 
     read = ingest(values, clinical=facts, endpoints={"OS": {"time": "Überleben", "event": "E"}})
 
     assert read.cohort.assays["expression"].features == list(values.index)
+
+
+def test_a_column_left_out_for_its_name_alone_is_warned_of(matrix, ingest):
+    table = matrix(samples=[*SAMPLES, "Max"])
+
+    unlisted = ingest(table)
+    listed = ingest(table, clinical=pd.DataFrame({"sample": table.columns}))
+
+    assert unlisted.cohort.samples == SAMPLES
+    assert "Max" in str(unlisted.audit.warnings[0])
+    assert "Max" in listed.cohort.samples
+
+
+def test_an_endpoint_is_no_feature_in_another_unit_or_coding(matrix, ingest, facts):
+    copied = pd.DataFrame({"Monate": (facts["Überleben"] / 30.4).round(1), "Tod": facts["E"] + 1})
+    endpoints = {"OS": {"time": "Überleben", "event": "E"}}
+
+    read = ingest(pd.concat([matrix(), copied.T]), clinical=facts, endpoints=endpoints)
+
+    assert read.cohort.assays["expression"].features == list(matrix().index)
+
+
+def test_values_tell_a_gene_from_a_clinical_column_of_the_same_name(matrix, ingest, facts):
+    genes = matrix(["AGE", "KIT", "OS", "SEX", "TP53"])
+    clinical = facts.assign(OS=facts["E"], KIT=genes.loc["KIT"])
+    study = {"endpoints": {"OS": {"time": "Überleben", "event": "OS"}}, "covariates": ["Age"]}
+    copies = genes.T.assign(AGE=np.arange(12) + 40.5, OS=facts["E"], SEX=[1, 2] * 6).T
+
+    kept, cleaned = ingest(genes, clinical=clinical, **study), ingest(copies)
+
+    assert kept.cohort.assays["expression"].features == list(genes.index)
+    assert cleaned.cohort.assays["expression"].features == ["KIT", "TP53"]
+
+
+def test_a_panel_and_its_clinical_grades_are_two_tables(matrix, ingest):
+    panel = matrix(["ER", "HER2", "PR"])
+
+    read = ingest({"protein": panel}, clinical=(panel.T > 8).astype(int), labels=["ER"])
+
+    assert read.cohort.assays["protein"].features == list(panel.index)
+    assert list(read.outcomes.clinical) == list(panel.index)
 
 
 def test_a_gene_whose_mutation_is_the_label_stays_a_feature(matrix, ingest):

@@ -194,3 +194,19 @@ def test_a_failed_library_is_not_on_another_scale(ingest):
     counts["P00"] = np.random.default_rng(0).poisson(counts["P00"] / 200)
 
     assert ingest(counts).cohort.assays["expression"].recipe.scale == "counts"
+
+
+def test_large_values_stay_where_the_scale_allows_them(ingest, table_of):
+    ratios = 2 ** on_scale("none", draw(60))
+    ratios.iloc[3, 5] = 45
+    assays = {"copy_number": ratios, "expression": {"path": ratios, "scale": "none"}}
+
+    read = ingest(assays)
+
+    assert [table_of(read, name).iloc[3, 5] for name in assays] == [45, 45]
+
+
+def test_a_staining_score_of_zero_is_a_value(ingest):
+    scores = 0 * draw(30) + np.random.default_rng(0).choice([0, 10, 100, 300], (30, 40))
+
+    assert not np.isnan(ingest({"protein": scores}).cohort.assays["protein"].values).any()

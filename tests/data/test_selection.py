@@ -32,6 +32,10 @@ def read(matrix, ingest):
         ("sample_type_id", 1, 11),
         ("Material", "Primary Tumor", "Solid Tissue Normal"),
         ("is_tumor", True, False),
+        ("tissue", "LUAD", "normal"),
+        ("Type", "HCC", "Normal"),
+        ("sample class", "Tumor", "Benign adjacent"),
+        ("diagnosis", "carcinoma", "non-tumour"),
     ],
 )
 def test_normal_tissue_is_left_out_however_a_column_marks_it(read, header, tumour, normal):
@@ -52,6 +56,14 @@ def test_normal_tissue_is_left_out_however_a_column_marks_it(read, header, tumou
         ("lymph_node_pathology", ["carcinoma", "normal"], {}),
         ("cytology", ["malignant", "normal"], {}),
         ("group", ["treated", "control"], {}),
+        ("cause", ["Cancer", "Non-cancer"], {}),
+        ("disease_specific_death", ["Cancer", "Non-cancer"], {}),
+        ("TIL location", ["intratumoral", "peritumoral"], {}),
+        ("surrounding_liver_tissue", ["cirrhosis", "normal tissue"], {}),
+        ("sample_type", ["EWS", "NB"], {}),
+        ("sample_type", ["Tumor only", "Tumor-Normal"], {}),
+        ("sample_class", ["LumA", "Normal"], {}),
+        ("specimen_status", ["Y", "N"], {}),
         ("sample_type", ["Tumor", "Normal"], {"labels": ["sample_type"]}),
     ],
 )
@@ -69,6 +81,7 @@ def test_the_normal_half_of_named_pairs_is_left_out(matrix, ingest, tumour, norm
     read = ingest(matrix(samples=tumours + [normal.format(i) for i in range(4)]))
 
     assert read.cohort.samples == tumours
+    assert normal.format(0) in str(read.audit.warnings[0])
 
 
 def test_target_barcodes_of_any_length(matrix, ingest):
@@ -104,7 +117,14 @@ def test_a_patient_counts_once_by_their_primary_tumour(read, header):
 
 
 @pytest.mark.parametrize(
-    "columns", [{"case": [0, 1] * 6}, {"pT": [1, 2, 3, 4] * 3}, {"patient_id": ["NA"] * 12}]
+    "columns",
+    [
+        {"case": [0, 1] * 6},
+        {"pT": [1, 2, 3, 4] * 3},
+        {"patient_id": ["NA"] * 12},
+        {"case_id": [0, 1] * 6},
+        {"patient_id": [*SAMPLES[:8], *"----"]},
+    ],
 )
 def test_a_column_that_names_no_patients_merges_nobody(read, columns):
     assert read(columns).cohort.samples == SAMPLES
@@ -113,6 +133,11 @@ def test_a_column_that_names_no_patients_merges_nobody(read, columns):
 def test_numbers_that_several_people_share_are_refused(read):
     with pytest.raises(InputError, match=r"'patient'.*both sexes.*`samples\.patient`"):
         read({"patient": PEOPLE, "sex": ["F"] * 6 + ["M"] * 6})
+    with pytest.raises(InputError, match=r"'patient'.*differ in 'e'.*`samples\.patient`"):
+        read(
+            {"patient": PEOPLE, "t": 5, "e": [0] * 6 + [1] * 6},
+            endpoints={"OS": {"time": "t", "event": "e"}},
+        )
 
 
 def test_a_table_of_patients_joins_in_either_order_and_under_another_header(matrix, ingest):
