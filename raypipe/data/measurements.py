@@ -77,7 +77,7 @@ _SYMBOL = r"[A-Z][A-Z0-9-]+|[A-Z]\w*\d\w*"
 # Such names that may as well be those of a gene or a protein:
 _EITHER = ("OS", "AGE", "SEX", "MSI", "BMI", "CMS", "TMB")
 _PROBE_ROWS = 2_000
-_MIN_PEERS, _MIN_ROWS, _MAX_MEASURES, _GLANCE = 8, 20, 10, 12
+_MIN_PEERS, _MIN_ROWS, _MAX_MEASURES, _GLANCE, _MIN_EVENTS = 8, 20, 10, 12, 5
 
 
 def _spaced(pattern: str) -> str:
@@ -405,17 +405,19 @@ def _clinical_rows(
             words = matching(text, r"^\D*\p{Ll}{3}\D*$")
             # They stand among gene symbols or IDs.
             found |= words & ((words | matching(text, r"^\p{Lu}\p{Ll}")).mean() < 0.25)
-    for row in np.flatnonzero(found & matrix.rows.isin(_EITHER)):
+    for row in np.flatnonzero(found & matrix.rows.isin(_EITHER)).tolist():
         found[row] = not _is_like_the_rest(matrix, row)
 
     # By value
     for header in (h for h in table if label_key(str(h)) in compared):
         key, recorded = label_key(str(header)), _numbers(table[header])
-        if key in outcomes and len(recorded) >= _GLANCE and not traits.alterations:
+        # A sparse feature may match a rare event by chance.
+        telling = len(recorded) >= _GLANCE and (recorded != recorded.median()).sum() >= _MIN_EVENTS
+        if key in outcomes and telling and not traits.alterations:
             order = recorded.sort_values(kind="stable")
             glance = order.iloc[np.linspace(0, len(order) - 1, _GLANCE, dtype=int)]
             for row in np.flatnonzero(_in_step(matrix.values[:, glance.index.to_numpy()], glance)):
-                found[row] |= _is_copy(matrix.values[row], recorded)
+                found[row] |= _in_step(matrix.values[row][None, recorded.index], recorded)[0]
         for row in np.flatnonzero(pc.equal(keys, key)):
             own, typed = matrix.values[row], matrix.rows[row]
             few_values = 2 * len(np.unique(own)) <= min(len(own), 20) and (own % 1 == 0).any()

@@ -231,6 +231,17 @@ def test_an_endpoint_is_no_feature_in_another_unit_or_coding(matrix, ingest, fac
     assert read.cohort.assays["expression"].features == list(matrix().index)
 
 
+@pytest.mark.parametrize("n_events", [1, 6])
+def test_a_sparse_feature_is_no_copy_of_a_rare_event(matrix, ingest, n_events):
+    values = matrix(samples=80)
+    values.iloc[0] = [0] * 79 + [2.5]
+    clinical = pd.DataFrame({"t": 9, "e": np.arange(80) >= 80 - n_events}, values.columns)
+
+    read = ingest(values, clinical=clinical * 1, endpoints={"OS": {"time": "t", "event": "e"}})
+
+    assert read.cohort.assays["expression"].features == list(values.index)
+
+
 def test_values_tell_a_gene_from_a_clinical_column_of_the_same_name(matrix, ingest, facts):
     genes = matrix(["AGE", "KIT", "OS", "SEX", "TP53"])
     clinical = facts.assign(OS=facts["E"], KIT=genes.loc["KIT"])
