@@ -10,11 +10,6 @@ from sklearn.metrics import roc_auc_score
 
 import raypipe
 from benchmarks.common import arguments, show
-from raypipe.cell_lines import stage as match
-from raypipe.config import Settings
-from raypipe.config.study import load_study
-from raypipe.data.ingest import read_study
-from raypipe.execution.work import Work
 from tests.support.public_studies import study
 
 OWN = "LARGE_INTESTINE"
@@ -60,14 +55,14 @@ def cell_lines(data: Path, run: Path, protocol: str) -> dict[str, Any]:
         "clinical": f"{data}/ccle/lines.tsv",
         "annotation": {"genes": study(data, "crc")["annotation"]["genes"]},
     }
-    read, version = read_study(load_study(lines), needs_pathways=False), raypipe.load(run).version
-    inputs = {name: version.artifact(name).read() for name in ("cohort", "embedding", "clustering")}
-    inputs |= {"lines": read.cohort.to_parts(), "line_outcomes": read.outcomes.to_parts()}
-    options = {"method": "maui", "protocol": protocol, "match": {"origin": {"tissue": OWN}}}
-    result = match.run(inputs, Settings.model_validate(options), Work())
-    table = result["tables/matches"].join(read.outcomes.clinical["tissue"], on="sample")
+    given = {"protocol": protocol, "engine": "inline", "quiet": True}
+    if protocol == "paper":
+        lines["match"] = {"origin": {"tissue": OWN}}
+    result = raypipe.match(run, lines, run.with_name(f"lines {protocol}"), **given)
+    tissue = pd.read_csv(lines["clinical"], sep="\t", index_col=0)["tissue"]
+    table = result.matches.join(tissue, on="sample").fillna({"fit": False})
     own, foreign = table["tissue"] == OWN, table["tissue"].isin(FOREIGN)
-    draws = result["summary"].get("contaminant_draws", {})
+    draws = result.summary.get("contaminant_draws", {})
     return {
         "protocol": protocol,
         "AUC": roc_auc_score(own[own | foreign], table["score"][own | foreign]),

@@ -1,21 +1,54 @@
-"""Measure the locked classifier: its calls, its refusals, its probabilities and its speed."""
+"""Measure the classifier beside nearest templates: calls, refusals, probabilities and speed."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import recall_score
 
 import raypipe
 from benchmarks.common import arguments, cpu_timed, show
-from raypipe.config.study import load_study
-from raypipe.data.ingest import read_study
-from raypipe.data.simulate import Simulation, simulate
+from raypipe.data.simulate import simulate
+from raypipe.pipeline.result import classifier_of
+from raypipe.stats.scaling import standardise
 from tests.support.public_studies import study
+from tests.support.transfer import golub, labelled, majority, part, predicted, rated_lines, trained
 
 Rows = list[dict[str, Any]]
+DEVELOPED_ON = [
+    ("breast_scanb", "breast_metabric", "truth"),
+    ("breast_metabric", "breast_scanb", "truth"),
+    ("breast_scanb", "breast_vdx", "er"),
+    ("breast_scanb", "breast_nki", "er"),
+    ("breast_expo", "breast_veer", "er"),
+    ("breast_expo", "breast_vdx", "er"),
+    ("bladder_stransky", "bladder_blaveri", "truth"),
+]
+OTHER_PAIRS = [
+    ("breast_vdx", "breast_expo", "er"),
+    ("breast_expo", "breast_scanb", "er"),
+    ("breast_nki", "breast_vdx", "er"),
+    ("breast_vdx", "breast_nki", "er"),
+    ("breast_veer", "breast_expo", "er"),
+    ("breast_metabric", "breast_vdx", "er"),
+    ("bladder_blaveri", "bladder_stransky", "truth"),
+    ("glioma_nutt", "glioma_freije", "truth"),
+    ("ovary_ouellet", "ovary_marchini", "truth"),
+]
+TISSUES = ["breast_scanb", "breast_expo", "bladder_stransky", "glioma_freije", "cptac_coad"]
+TISSUES += ["ovary_karlan", "tcga_uvm", "all_yeoh"]
+TUMOURS = [
+    "breast_scanb",
+    "cptac_coad",
+    "glioma_freije",
+    "bladder_stransky",
+    "tcga_uvm",
+    "all_yeoh",
+]
+TUMOURS += ["bladder_erasmus", "glioma_paugh", "glioma_nutt", "ovary_ouellet", "breast_vdx"]
 
 
 def fit(cohort: Any, out: Path, **settings: Any) -> raypipe.Result:
@@ -28,103 +61,108 @@ def predict(run: Path, cohort: Any, name: str, **settings: Any) -> raypipe.Resul
     return raypipe.predict(run, cohort, run / name, quiet=True, **settings)
 
 
-def majority(clusters: pd.DataFrame, classes: pd.Series) -> pd.Series:
-    """Return the commonest class of each cluster."""
-    return pd.crosstab(clusters["cluster"].to_numpy(), classes[clusters["sample"]]).idxmax(axis=1)
+def templates(old: pd.DataFrame, classes: pd.Series, new: pd.DataFrame) -> np.ndarray:
+    """Return the centroid of highest correlation over the 200 best genes, z-scored by cohort."""
+    shared = old.index.intersection(new.index)
+    then, now = (np.nan_to_num(standardise(f.loc[shared].to_numpy().T)) for f in (old, new))
+    centroids = pd.DataFrame(then).groupby(classes.to_numpy()).mean()
+    best = (classes.value_counts().sort_index() @ centroids**2).nlargest(200).index
+    correlations = np.corrcoef(now[:, best], centroids[best])[: len(now), len(now) :]
+    return centroids.index[correlations.argmax(axis=1)].to_numpy()
 
 
-def expression(data: Path, cohort: str, **assay: Any) -> dict[str, Any]:
-    """Return the study of a cohort's expression, with the reference tables."""
-    tables = {key: study(data, "crc")[key] for key in ("gene_sets", "annotation")}
-    path = f"{data}/{cohort}/expression.tsv.gz"
-    return {"assays": {"expression": {"path": path, **assay}}, **tables}
+def cuts(classes: pd.Series) -> Iterator[pd.Index]:
+    """Yield each class of 20 or more alone, and as 90% of a cohort."""
+    for name in classes.value_counts().loc[lambda sizes: sizes >= 20].index:
+        own, others = classes.index[classes == name][:150], classes[classes != name]
+        yield from (own, own.append(others.sample(round(len(own) / 9), random_state=0).index))
 
 
-def crc_over_genes_of(data: Path, other: str) -> dict[str, Any]:
-    """Return the study of `crc`, narrowed to the genes that another cohort has."""
-    cohort = read_study(load_study(expression(data, other)), needs_pathways=False).cohort
-    return study(data, "crc") | expression(
-        data, "crc", features=cohort.assays["expression"].features
-    )
+def transfer(data: Path, out: Path, source: str, target: str, label: str) -> dict[str, Any]:
+    """Give a run one cohort's classes, and classify another: whole, and cut to one class."""
+    (old, then), (new, now) = (labelled(data, cohort, label) for cohort in (source, target))
+    numbers = {name: i + 1 for i, name in enumerate(sorted(set(then) & set(now)))}
+    then, now = (classes.map(numbers).dropna().astype(int) for classes in (then, now))
+    old, given = old[then.index], then.rename("cluster").rename_axis("sample").reset_index()
+    fit({"assays": {"expression": old}, "clusters": given}, out, method="pca", protocol="quick")
+    classifier = classifier_of(raypipe.load(out))
 
+    def both(samples: pd.Index) -> tuple[pd.DataFrame, np.ndarray]:
+        calls = predicted(classifier, new[samples])["clusters"].loc[samples]
+        return calls.fillna({"cluster": 0}), templates(old, then, new[samples])
 
-def golub(data: Path, out: Path, **settings: Any) -> Rows:
-    """Fit Golub's training set, and classify the test set."""
-    clinical = pd.read_csv(data / "golub/clinical.tsv", sep="\t", index_col=0)
-    cohort = expression(data, "golub") | {"clinical": clinical}
-    run = fit(cohort, out, samples={"where": {"set": "train"}}, **settings)
-    calls, own = predict(out, cohort, "all").clusters, predict(out, cohort, "all").scores
-    own = own.set_index("sample").loc[run.scores["sample"]] - run.scores.set_index("sample")
-    test = calls[(clinical["set"][calls["sample"]] == "test").to_numpy()]
-    made = test.dropna(subset="cluster")
-    row = {"k": run.summary["k"], "own scores": own.abs().max(axis=None), "called": len(made)}
-    for label in ("leukaemia", "lineage"):
-        expected = majority(run.clusters, clinical[label])[made["cluster"]].to_numpy()
-        row[label] = np.mean(expected == clinical[label][made["sample"]])
-    return [{**row, "of": len(test), **test["reason"].value_counts()}]
+    def balanced(calls: Any) -> float:
+        return recall_score(now, np.asarray(calls, int), labels=now.unique(), average="macro")
 
-
-def colon_array(data: Path, out: Path, **settings: Any) -> Rows:
-    """Fit `crc` over the array's genes, and classify the array's tumours."""
-    run = fit(crc_over_genes_of(data, "colon_array"), out, **settings).summary
-    array = expression(data, "colon_array") | {
-        "clinical": f"{data}/colon_array/clinical.tsv",
-        "endpoints": {"OS": {"time": "OS_time", "event": "OS_event"}},
+    (calls, theirs), skewed = both(now.index), []
+    for samples in cuts(now):
+        (cut, others), truth = both(samples), now[samples]
+        right, made = cut["cluster"] == truth, cut["cluster"] > 0
+        skewed.append([right.mean(), (made & ~right).mean(), (others != truth).mean()])
+    made, means = calls["cluster"] > 0, np.mean(skewed, axis=0)
+    return {
+        "pair": f"{source} to {target}",
+        "raypipe": balanced(calls["cluster"]),
+        "templates": balanced(theirs),
+        "confidence": calls["confidence"][made].mean(),
+        "right": (calls["cluster"] == now)[made].astype(float).mean(),
+        **dict(zip(["cut right", "cut wrong", "templates wrong"], means, strict=True)),
+        "worst cut": np.max(skewed, axis=0)[1],
     }
-    rows = []
-    for name, asked in (("ranks", None), ("calibrated", "fit")):
-        found = predict(out, array, name, calibration=asked).summary
-        survival = found["endpoints"].get("OS", {})
-        rows.append(
-            {"way": name, "verdict": run["verdict"], "calls": found["cluster_sizes"]}
-            | {**found["abstentions"], **found.get("validation", {})}
-            | {key: survival.get(key) for key in ("p_value", "c_index")}
-        )
-    return rows
+
+
+def _with_mean(rows: Rows) -> Rows:
+    table = pd.DataFrame(rows)
+    return [*table.round(3).to_dict("records"), table.mean(numeric_only=True).round(3).to_dict()]
+
+
+def pairs(data: Path, out: Path, **settings: Any) -> Rows:
+    """Balanced accuracy on the pairs that the method was developed on. No call counts as wrong."""
+    return _with_mean([transfer(data, out / str(i), *p) for i, p in enumerate(DEVELOPED_ON)])
+
+
+def other_pairs(data: Path, out: Path, **settings: Any) -> Rows:
+    """The same on pairs that it was not developed on."""
+    return _with_mean([transfer(data, out / str(i), *p) for i, p in enumerate(OTHER_PAIRS)])
 
 
 def refusals(data: Path, out: Path, **settings: Any) -> Rows:
-    """Offer other tissues, shuffled names and wrong scales to a fit on two thirds of `crc`."""
-    counts = pd.read_csv(data / "crc/expression.tsv.gz", sep="\t", index_col=0)
-    held_out, rng, rows = counts.iloc[:, ::3], np.random.default_rng(0), []
-    logs = np.log2(held_out + 1)
-    variants = {
-        "held-out tumours": held_out,
-        "shuffled names": held_out.set_axis(rng.permutation(held_out.index)),
-        "log values": logs,
-        "per million": held_out / held_out.sum() * 1e6,
-        "z-scores": logs.sub(logs.mean(axis=1), axis=0).div(logs.std(axis=1) + 0.01, axis=0),
-    }
-    for other in ("gbm", "golub"):
-        cohort = crc_over_genes_of(data, other)
-        cohort["assays"]["expression"]["path"] = counts.drop(columns=held_out.columns)
-        fit(cohort, out / other, **settings)
-        offered = {name: expression(data, "crc", path=f) for name, f in variants.items()}
-        found = {
-            name: predict(out / other, one, name).clusters
-            for name, one in {**offered, "the other tissue": expression(data, other)}.items()
-        }
-        for name, calls in found.items():
-            row = {"genes of": other, "offered": name, **_refused(calls)}
-            if name in variants:
-                row["same call"] = (calls["cluster"] == found["held-out tumours"]["cluster"]).sum()
-            rows.append(row)
+    """The share of samples that get a call, of other tissues and with shuffled gene names."""
+    cohorts, rows = {name: labelled(data, name, "truth") for name in TISSUES}, []
+    for name in TISSUES[:5]:
+        values, classes = cohorts[name]
+        classifier = trained({"expression": values}, classes.rank(method="dense").astype(int))
+        offered = {n: v for n, (v, _) in cohorts.items() if n[:4] != name[:4]}
+        offered["shuffled"] = values.set_axis(np.random.default_rng(0).permutation(values.index))
+        for size in (150, 15):
+            found = {
+                n: predicted(classifier, v.iloc[:, :size])["clusters"] for n, v in offered.items()
+            }
+            shares = {n: round(calls["cluster"].notna().mean(), 2) for n, calls in found.items()}
+            rows.append({"trained on": name, "at most": size, **shares})
     return rows
 
 
+def colon(data: Path, out: Path, **settings: Any) -> Rows:
+    """Run on all assays of `cptac_coad`, and classify the expression of `crc` and `colon_array`."""
+    folder, rows = data / "cohorts/cptac_coad", []
+    assays = {n: f"{folder}/{n}.tsv.gz" for n in ("expression", "protein", "mirna", "mutations")}
+    tables = {key: study(data, "crc")[key] for key in ("gene_sets", "annotation")}
+    verdict = fit({"assays": assays, **tables}, out, **settings).summary["verdict"]
+    for name in ("crc", "colon_array"):
+        found = predict(out, {"assays": {"expression": f"{data}/{name}/expression.tsv.gz"}}, name)
+        row = {key: found.summary[key] for key in ("n_samples", "cluster_sizes", "replicated")}
+        rows.append({"cohort": name, "verdict": verdict, **row, **found.summary["classifier"]})
+    return rows
+
+
+def cell_lines(data: Path, out: Path, **settings: Any) -> Rows:
+    """Rate the lines of `ccle` against cohorts, beside the mean Spearman correlation."""
+    return [{"tumours": name, **pd.Series(rated_lines(data, name)).round(3)} for name in TUMOURS]
+
+
 def _refused(calls: pd.DataFrame) -> dict[str, Any]:
-    return {
-        "samples": len(calls),
-        "coverage": calls["coverage"].mean(),
-        "refused": calls["cluster"].isna().mean(),
-        "as unlike": (calls["reason"] == "unlike the training cohort").mean(),
-    }
-
-
-def part(cohort: Simulation, samples: slice) -> Simulation:
-    """Return some of a simulation's patients."""
-    assays = {name: frame.iloc[:, samples] for name, frame in cohort.assays.items()}
-    return Simulation(**vars(cohort) | assays | {"clinical": cohort.clinical[samples]})
+    return {"samples": len(calls), "refused": calls["cluster"].isna().mean()}
 
 
 def probabilities(data: Path, out: Path, **settings: Any) -> Rows:
@@ -164,7 +202,8 @@ def speed(data: Path, out: Path, **settings: Any) -> Rows:
 
 def main() -> None:
     """Print each table."""
-    tables: list[Callable[..., Rows]] = [golub, colon_array, refusals, probabilities, speed]
+    tables: list[Callable[..., Rows]] = [pairs, other_pairs, refusals, golub, colon, cell_lines]
+    tables += [probabilities, speed]
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=[table.__name__ for table in tables])
     parser.add_argument("--protocol", default="default")

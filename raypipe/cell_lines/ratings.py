@@ -157,7 +157,9 @@ def _examples(cohort: Cohort) -> str:
 
 def _pair(assay: Assay, partner: Assay) -> Shared:
     # What the lines' own `discovery` leaves out depends on the panel, so it is not consulted.
-    positions = pd.Index(partner.features).get_indexer(assay.features)
+    named = {assay.aliases.get(name, name): i for i, name in enumerate(partner.features)}
+    named |= {name: i for i, name in enumerate(partner.features)}
+    positions = np.array([named.get(name, -1) for name in assay.features])
     available = positions >= 0
     if assay.traits.binary and (available & assay.discovery).any():
         # A list of mutations names a gene only if some line has one in it.

@@ -264,11 +264,14 @@ def _fit(
         part, given = model.marginal(own), ranked[name][:, kept[name]]
         agreement = platforms.coexpression(part, given, found.shares)
         one.checks.loc[one.foreign, "coexpression"] = agreement
-        if agreement < (_ANY_COEXPRESSION if vouched else platforms.MIN_COEXPRESSION):
+        least = platforms.least_coexpression(
+            part, one.checks["correlation"].fillna(0)[one.foreign].median()
+        )
+        if agreement < (_ANY_COEXPRESSION if vouched else least):
             one.refuse(COEXPRESSION)
             table = table[table["assay"] != name]
             continue
-        if agreement < platforms.MIN_COEXPRESSION:
+        if agreement < least:
             warnings.append(note("tissue_in_doubt", assay=name, agreement=agreement))
         standard = part.standardise(given * found.gain[own] + found.shift[own])
         if len(errors := pd.Series(platforms.likeness(part, standard).error).dropna()):

@@ -22,7 +22,6 @@ MIN_COHORT = 20
 MIN_CORRELATION = 0.5
 """Of a lone sample from another platform with its nearest class, over the variable features."""
 
-MIN_COEXPRESSION = 0.6
 DOMINANT = 0.93
 """The share of the one class that makes up a lopsided cohort."""
 
@@ -386,3 +385,12 @@ def coexpression(model: ClassStatistics, values: np.ndarray, shares: np.ndarray)
             (expected @ found / np.sqrt(squares) + np.sqrt(chance)) / np.sqrt(strength)
         )
     return min(float(np.mean(agreements)), 1)
+
+
+def least_coexpression(model: ClassStatistics, correlation: float) -> float:
+    """Return the `coexpression` that shows the same tissue, given a cohort's `Levels.correlation`.
+
+    Without agreeing levels as a second witness, more is asked the better the model is known.
+    """
+    patients = model.counts.sum(axis=0).max()
+    return 0.6 if correlation >= 0.6 else float(np.interp(patients, [50, 200], [0.6, 0.75]))

@@ -392,7 +392,8 @@ def _batches(
 
 
 def _named_apart(names: pd.Series, fitted: pd.Series) -> bool:
-    return names.isin(fitted).mean() < 0.5 and namespace(names) != namespace(fitted)
+    few = names.isin(fitted).sum() < min(len(names), len(fitted)) / 10
+    return bool(few) and namespace(names) != namespace(fitted)
 
 
 def _values(

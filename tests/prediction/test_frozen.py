@@ -177,3 +177,11 @@ def test_a_cohort_that_was_centred_on_itself_is_told_from_a_part_of_a_centred_on
 
     assert converted(frozen, frame.round(2)).centred
     assert not converted(frozen, frame.iloc[:, :20]).centred
+
+
+def test_ids_that_the_runs_gene_table_knew_need_no_table_again():
+    frame, ids = logs(300), [str(1000 + i) for i in range(300)]
+    genes = pd.DataFrame({"symbol": frame.index, "entrez": ids})
+    assay, frozen = fitted("expression", frame[:60], annotation={"genes": genes})
+
+    np.testing.assert_array_equal(converted(frozen, frame.set_axis(ids)).values, assay.values)
