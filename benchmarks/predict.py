@@ -152,7 +152,14 @@ def colon(data: Path, out: Path, **settings: Any) -> Rows:
     for name in ("crc", "colon_array"):
         found = predict(out, {"assays": {"expression": f"{data}/{name}/expression.tsv.gz"}}, name)
         row = {key: found.summary[key] for key in ("n_samples", "cluster_sizes", "replicated")}
-        rows.append({"cohort": name, "verdict": verdict, **row, **found.summary["classifier"]})
+        rows.append(
+            {
+                "cohort": name,
+                "verdict": verdict,
+                **row,
+                "accuracy": found.summary["classifier"]["accuracy"],
+            }
+        )
     return rows
 
 

@@ -264,9 +264,8 @@ def _fit(
         part, given = model.marginal(own), ranked[name][:, kept[name]]
         agreement = platforms.coexpression(part, given, found.shares)
         one.checks.loc[one.foreign, "coexpression"] = agreement
-        least = platforms.least_coexpression(
-            part, one.checks["correlation"].fillna(0)[one.foreign].median()
-        )
+        correlation = one.checks["correlation"].fillna(0)[one.foreign].median()
+        least = platforms.least_coexpression(part, correlation, found.doubt)
         if agreement < (_ANY_COEXPRESSION if vouched else least):
             one.refuse(COEXPRESSION)
             table = table[table["assay"] != name]

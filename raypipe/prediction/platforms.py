@@ -260,6 +260,10 @@ def calibrate(
         evidence += _mean_evidence(model.marginal(own), mean[own], variance[own], mixes)[:, None]
     evidence -= ((_ATTENUATIONS[:, None, None] - 0.85) / 0.2) ** 2 / 2
     evidence -= (np.log(_SPREADS[:, None]) / 0.35) ** 2 / 2
+    # A cohort of nearly one class has one peak, however weak the model's classes are.
+    along = standardise(z.clip(-4, 4) @ discriminant.axes @ discriminant.centroids.T)
+    flatness = (2.8 - (along**4).mean(axis=0)).clip(0) * along.any(axis=0)
+    evidence[..., _MIXES:] -= flatness[dominant] ** 2 / (2 * (0.1 + 4 / len(z)))
     posterior = softmax(evidence + prior)
     attenuation = posterior.sum(axis=(1, 2)) @ _ATTENUATIONS
     noise = fidelity * _ATTENUATIONS @ posterior.sum(axis=2) @ _SPREADS / attenuation**2
@@ -387,10 +391,12 @@ def coexpression(model: ClassStatistics, values: np.ndarray, shares: np.ndarray)
     return min(float(np.mean(agreements)), 1)
 
 
-def least_coexpression(model: ClassStatistics, correlation: float) -> float:
+def least_coexpression(model: ClassStatistics, correlation: float, doubt: float) -> float:
     """Return the `coexpression` that shows the same tissue, given a cohort's `Levels.correlation`.
 
-    Without agreeing levels as a second witness, more is asked the better the model is known.
+    Without agreeing levels as a second witness, more is asked the better the model is known,
+    unless the cohort is lopsided and so lacks what tells the classes apart.
     """
     patients = model.counts.sum(axis=0).max()
-    return 0.6 if correlation >= 0.6 else float(np.interp(patients, [50, 200], [0.6, 0.75]))
+    lenient = correlation >= 0.6 or doubt > 0.5
+    return 0.6 if lenient else float(np.interp(patients, [50, 200], [0.6, 0.75]))
