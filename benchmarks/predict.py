@@ -85,10 +85,11 @@ def transfer(data: Path, out: Path, source: str, target: str, label: str) -> dic
     then, now = (classes.map(numbers).dropna().astype(int) for classes in (then, now))
     old, given = old[then.index], then.rename("cluster").rename_axis("sample").reset_index()
     fit({"assays": {"expression": old}, "clusters": given}, out, method="pca", protocol="quick")
-    classifier = classifier_of(raypipe.load(out))
+    classifier, tables = classifier_of(raypipe.load(out)), []
 
     def both(samples: pd.Index) -> tuple[pd.DataFrame, np.ndarray]:
-        calls = predicted(classifier, new[samples])["clusters"].loc[samples]
+        tables.append(predicted(classifier, new[samples]))
+        calls = tables[-1]["clusters"].loc[samples]
         return calls.fillna({"cluster": 0}), templates(old, then, new[samples])
 
     def balanced(calls: Any) -> float:
@@ -107,6 +108,7 @@ def transfer(data: Path, out: Path, source: str, target: str, label: str) -> dic
         "confidence": calls["confidence"][made].mean(),
         "right": (calls["cluster"] == now)[made].astype(float).mean(),
         **dict(zip(["cut right", "cut wrong", "templates wrong"], means, strict=True)),
+        "replicated": tables[0]["replication"]["replicated"].mean(),
         "worst cut": np.max(skewed, axis=0)[1],
     }
 

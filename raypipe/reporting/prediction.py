@@ -98,7 +98,7 @@ def markers(source: Source) -> Blocks:
     sheet.scale(DIVERGING, "−1.5", "1.5", "Mean of the subtype, in SDs of the training cohort")
     caption = (
         "A column for each subtype. The calls were made from these features, so some likeness is "
-        "certain; a marker that differs is the news. In full: template.tsv."
+        "certain. Look for markers that differ. In full: template.tsv."
     )
     yield Plot("template", "The markers in both cohorts", caption, sheet)
 

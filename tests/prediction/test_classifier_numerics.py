@@ -10,8 +10,8 @@ from sklearn.neighbors import NearestNeighbors
 from raypipe.prediction import discriminant
 from raypipe.prediction.discriminant import fit_statistics
 from raypipe.prediction.platforms import likeness
+from raypipe.prediction.stage import recovery
 from raypipe.prediction.training import in_group_proportions
-from raypipe.prediction.validation import recovery
 
 
 def draw(n, width, k, seed=0):
