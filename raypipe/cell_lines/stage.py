@@ -19,7 +19,7 @@ from raypipe.cell_lines.ratings import (
     ratings,
     share,
 )
-from raypipe.clustering.partition import Clustering
+from raypipe.clustering.partition import Clustering, fit_centroids
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.embedding import stage as embed
@@ -58,8 +58,7 @@ class Assignment(NamedTuple):
 
 def assign(tumours: np.ndarray, clusters: np.ndarray, lines: np.ndarray) -> Assignment:
     """Give each line the subtype of the nearest centroid of tumours, by cosine."""
-    numbers = np.unique(clusters)
-    centroids = directions((clusters == numbers[:, None]) @ directions(tumours))
+    numbers, centroids = np.unique(clusters), fit_centroids(tumours, clusters)
     similarity = directions(lines) @ centroids.T
     recovered = numbers[(tumours @ centroids.T).argmax(axis=1)]
     margins = np.ptp(np.sort(similarity, axis=1)[:, -2:], axis=1)

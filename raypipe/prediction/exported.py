@@ -78,11 +78,10 @@ def _migrated(parts: Stored, name: str) -> Classifier:
     labels = (placed @ rule["centroids"].T).argmax(axis=1)
     labels[: len(numbers)] = np.arange(len(numbers))  # Keeps a subtype that no draw falls in.
     stated = parts["summary"]["classifier"]
-    staying = np.full(len(labels), stated["held_out_agreement"] or 1.0)
-    subtypes = train(frozen, columns, values, numbers[labels].astype(str), profiles, staying, rng)
+    subtypes = train(frozen, columns, values, numbers[labels].astype(str), profiles, None, rng)
     # Drawn patients are easier than real ones, so no accuracy may exceed what the file states.
     curves = subtypes.splits[0].curves
-    curves[..., -1] = curves[..., -1].clip(max=staying[0])
+    curves[..., -1] = curves[..., -1].clip(max=stated["held_out_agreement"] or 1)
     findings = Findings(summary={"classifier": stated})
     subtypes = replace(subtypes, sizes=sizes, in_group=parts["in_group"], findings=findings)
     about = About(**parts["about"])

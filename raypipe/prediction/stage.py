@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from raypipe.clustering.partition import fit_centroids
 from raypipe.config import Settings
 from raypipe.config.study import Study
 from raypipe.data.cohort import Cohort, Outcomes
@@ -198,7 +199,7 @@ def _replication(subtypes: Subtypes, calls: Calls, rng: np.random.Generator) -> 
 
 
 def fresh_groups(assays: list[np.ndarray], k: int) -> np.ndarray:
-    """Return the groups in every cut of Ward's tree up to 2k leaves, ``(n_groups, n_samples)``."""
+    """Return the groups in Ward's tree of 2k leaves, and those that k-means makes of its cuts."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
     blocks = []
@@ -209,9 +210,13 @@ def fresh_groups(assays: list[np.ndarray], k: int) -> np.ndarray:
         blocks.append(block / max(np.linalg.norm(block), 1e-12))
     centred = np.hstack(blocks)
     axes, variances = principal_components(centred, _COMPONENTS + k)
-    points = centred @ axes[:, : max((variances > noise_edge(centred)).sum(), k)]
-    tree = linkage(directions(points), "ward")
+    points = directions(centred @ axes[:, : max((variances > noise_edge(centred)).sum(), k)])
+    tree = linkage(points, "ward")
     cuts = [fcluster(tree, leaves, "maxclust") for leaves in range(2, 2 * k + 1)]
+    for cut in cuts.copy():
+        for _ in range(10):
+            cut = (points @ fit_centroids(points, cut).T).argmax(axis=1)
+        cuts.append(cut)
     return np.unique([cut == label for cut in cuts for label in np.unique(cut)], axis=0)
 
 

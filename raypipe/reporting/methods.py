@@ -186,8 +186,8 @@ def _prediction(source: Source) -> Iterator[str]:
         yield "Subtypes were validated by the in-group proportion [@igp] and centroid correlation."
     if source.has("replication"):
         yield (
-            "The samples were clustered afresh by Ward's method, and each subtype's best Jaccard "
-            "index with those groups [@jaccard] was compared with that of shuffled calls."
+            "The samples were clustered afresh by Ward's method and k-means, and each subtype's "
+            "best Jaccard index with those groups [@jaccard] was set against shuffled calls."
         )
 
 
