@@ -371,9 +371,8 @@ class Study(Settings, Inputs):
     """What to read and how to analyse it."""
 
     calibration: Annotated[Literal["fit"] | File, Field(union_mode="left_to_right")] = None
-    """For `predict` only: gives each feature of the new samples the mean and spread that it has in
-    the training cohort. `fit` estimates that from the new samples, and a file is the
-    `calibration.tsv` of an earlier prediction."""
+    """For `predict` only: a saved calibration.tsv, for single samples of another platform, or `fit`
+    to calibrate 20 or more samples even where they look like another tissue."""
 
 
 def load_study(
