@@ -405,8 +405,8 @@ def _clinical_rows(
             words = matching(text, r"^\D*\p{Ll}{3}\D*$")
             # They stand among gene symbols or IDs.
             found |= words & ((words | matching(text, r"^\p{Lu}\p{Ll}")).mean() < 0.25)
-    for row in np.flatnonzero(found & matrix.rows.isin(_EITHER)).tolist():
-        found[row] = not _is_like_the_rest(matrix, row)
+    for row in np.flatnonzero(found & matrix.rows.isin(_EITHER)):
+        found[row] = not _is_like_the_rest(matrix, int(row))
 
     # By value
     for header in (h for h in table if label_key(str(h)) in compared):
