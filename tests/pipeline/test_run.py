@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ def test_the_demo_says_it_is_simulated_and_recovers_its_subtypes(tmp_path):
     results = tmp_path / "results"
     clusters = pd.read_parquet(results / "clusters.parquet")
     truth = pd.read_csv(tmp_path / "clinical.tsv", sep="\t", index_col=0)["subtype"]
-    assert list(clusters) == ["sample", "cluster", "confidence"]
+    assert list(clusters) == ["sample", "cluster", "confidence", "subgroup", "reason"]
     assert adjusted_rand_score(truth[clusters["sample"]], clusters["cluster"]) >= 0.9
     scores = pd.read_parquet(results / "scores.parquet")
     pd.testing.assert_frame_equal(pd.read_csv(results / "scores.tsv", sep="\t"), scores)
@@ -78,6 +79,26 @@ def test_a_cohort_that_the_default_gene_sets_miss_gets_maui_alone(
     assert any("maui runs alone" in warning for warning in found.summary["warnings"])
 
 
+def test_a_run_that_lacked_a_download_says_so_and_is_not_taken_for_whole(
+    small_simulation, tmp_path, monkeypatch
+):
+    study = {"assays": {"expression": small_simulation.expression}, **QUICK}
+
+    partial = raypipe.refresh(study, tmp_path / "out", quiet=True)
+    with pytest.raises(raypipe.InputError, match=r"c2\.cp\.pid"):
+        raypipe.fetch(study)
+    sets = Path(small_simulation.write(tmp_path)).with_name("gene_sets.gmt")
+    monkeypatch.setattr("raypipe.data.ingest.DEFAULT_GENE_SETS", str(sets))
+    whole = raypipe.refresh(study, tmp_path / "out", quiet=True)
+
+    assert "pid" in partial.summary["missing_references"]
+    assert "partial" in partial.summary["warnings"][0]
+    assert (whole.summary["method"], whole.summary["missing_references"]) == (
+        ["pathme", "maui"],
+        [],
+    )
+
+
 def test_names_come_back_as_typed_with_the_assays_behind_each_call(small_simulation, tmp_path):
     odd = ["007", "NA", "=1+1", "Zoë 样本", "[/red]", "x" * 300]
     names = dict(zip(small_simulation.expression.columns, odd, strict=False))
@@ -97,7 +118,7 @@ def test_only_what_a_change_affects_is_recomputed(small_simulation, any_uri):
     study = small_simulation.study()
     first = raypipe.run(study, any_uri, quiet=True, **QUICK)
 
-    study["clinical"] = study["clinical"].set_axis(np.roll(study["clinical"].index, 7))
+    study["clinical"] = study["clinical"].assign(os_days=np.roll(study["clinical"]["os_days"], 7))
     second = raypipe.run(study, any_uri, quiet=True, **QUICK)
     states = stage_states(any_uri)
     raypipe.run(study, any_uri, quiet=True, k=5, **QUICK)
