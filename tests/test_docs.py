@@ -113,10 +113,11 @@ def test_the_examples_in_the_docstrings_run():
     study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
     raypipe.run(study, "out", protocol="quick", quiet=True)
     options = {"extraglobs": {"raypipe": raypipe}, "optionflags": doctest.ELLIPSIS}
+    modules = results, comparison, api, inspect.getmodule(simulate)
 
-    outcomes = [doctest.testmod(module, **options) for module in (results, comparison, api)]
+    outcomes = [doctest.testmod(module, **options) for module in modules]
 
-    assert [outcome.failed for outcome in outcomes] == [0, 0, 0]
+    assert [outcome.failed for outcome in outcomes] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("name", [name for name in raypipe.__all__ if name.islower()])

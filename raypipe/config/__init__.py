@@ -123,7 +123,8 @@ class MatchSettings(Section):
     """In a study of cell lines: the clinical values that mark lines of the tumours' own tissue."""
 
     origin: dict[str, str | list[str]] = {}
-    """Clinical columns and their values, as in `{tissue: LARGE_INTESTINE}`."""
+    """Clinical columns and their values, as in `{tissue: LARGE_INTESTINE}`. Twenty or more lines
+    of other tissues then set the threshold."""
 
 
 class FigureSettings(Section):

@@ -141,7 +141,27 @@ def simulate(
     separation: float = 8.0,
     seed: int = 0,
 ) -> Simulation:
-    """Draw a cohort whose subtype centres lie `separation` within-subtype deviations apart."""
+    """Draw a cohort with planted subtypes, four assays, gene sets and survival.
+
+    Parameters
+    ----------
+    n_samples, n_subtypes, n_pathways
+        The size of the cohort. The largest subtype is twice as large as the smallest.
+    separation
+        The distance between the subtypes' centres, in standard deviations within a subtype.
+    seed
+        The same seed gives the same cohort.
+
+    Returns
+    -------
+    The tables. Their ``study()`` can be given to `raypipe.run`, and ``write(folder)`` saves them.
+
+    Examples
+    --------
+    >>> cohort = simulate(n_samples=40, n_subtypes=2)
+    >>> list(cohort.study()["assays"])
+    ['expression', 'methylation', 'mirna', 'mutations']
+    """
     if not (1 <= n_subtypes <= n_samples and n_pathways >= 1 and separation >= 0):
         raise InputError(
             "A simulation needs a subtype, a sample for each subtype, a pathway, and a separation "
