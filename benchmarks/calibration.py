@@ -12,12 +12,11 @@ import pandas as pd
 
 from benchmarks.common import arguments, engine, show
 from raypipe.clustering.gaps import bootstrap_gaps
-from raypipe.clustering.space import Block, Source, Space
+from raypipe.clustering.space import Block, Space, assay_sources
 from raypipe.clustering.verdict import FIRM
 from raypipe.config.protocols import PROTOCOLS
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
-from raypipe.embedding.pca import default_limits
 from tests.support import simulations
 from tests.support.discovery import discover
 from tests.support.simulations import Rng
@@ -85,8 +84,7 @@ def draw(seed: int, item: tuple[str, str, int], device: str) -> Outcome:
         study["assays"]["expression"] = {"path": study["assays"]["expression"], "scale": "log"}
     if part == "test":
         cohort = read_study(load_study(study, {"method": "pca"}), needs_pathways=False).cohort
-        limits, rows = default_limits(cohort), np.arange(len(cohort.samples))
-        sources = [Source(n, a.values, a.discovery, limits[n]) for n, a in cohort.assays.items()]
+        sources, rows = assay_sources(cohort), np.arange(len(cohort.samples))
         space = Space.of([block for source in sources if (block := Block.fit(source, rows))])
         return Outcome(bootstrap_gaps(space.points, PROTOCOLS["quick"].null_draws).p_value <= FIRM)
     found = discover(study, protocol=part).findings

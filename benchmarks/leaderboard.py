@@ -48,7 +48,7 @@ def recovery(paths: np.ndarray, truth: np.ndarray) -> float:
 def score(options: Options, name: str, device: str) -> Scores:
     """Return a row for each method on one cohort."""
     study = (cohorts(options.data) | labelled(options.data))[name]
-    read = read_study(load_study(study), needs_pathways=True, may_lack=True)
+    read = read_study(load_study(study), needs_pathways="gene_sets" in study)
     cohort, settings = read.cohort, options.settings
     truth = pd.factorize(read.outcomes.clinical[study["labels"][0]][cohort.samples])[0]
     known, k = truth >= 0, int(truth.max() + 1)

@@ -177,10 +177,14 @@ def _silhouettes(sums: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _cut(tree: np.ndarray, k: int) -> np.ndarray:
     """Undo the last k − 1 merges, except those of samples that no run separates."""
-    # fcluster goes by height, and gives fewer clusters where merges tie.
-    ranked = tree.copy()
-    ranked[:, 2] = np.cumsum(tree[:, 2] > 0)
-    return hierarchy.fcluster(ranked, max(ranked[-1, 2] - k + 1, 0), criterion="distance") - 1
+    # SciPy's fcluster gives fewer clusters where merges tie, and is too slow to call so often.
+    n = len(tree) + 1
+    kept = max(n - k, int((tree[:, 2] == 0).sum()))
+    roots = np.arange(2 * n - 1)
+    roots[tree[:kept, :2].astype(int)] = n + np.arange(kept)[:, None]
+    for _ in range(n.bit_length()):
+        roots = roots[roots]
+    return np.unique(roots[:n], return_inverse=True)[1]
 
 
 def descriptive_features(basis: np.ndarray) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from scipy.special import expit, ndtri, softmax
 
 from raypipe.clustering.gaps import Groups
 from raypipe.data.cohort import Cohort
+from raypipe.embedding.pca import default_limits
 from raypipe.stats.matching import EqualRows, equal_rows
 from raypipe.stats.pca import noise_edge, principal_components
 from raypipe.stats.scaling import directions, fit_scaler
@@ -34,6 +35,21 @@ class Source(NamedTuple):
     values: np.ndarray
     eligible: np.ndarray | None = None
     limit: int = 0
+    shows_gaps: bool = True
+
+
+def assay_sources(cohort: Cohort) -> list[Source]:
+    """Return the assays, with the limits on features that PCA and maui have.
+
+    The gain of one arm is all or nothing, in hundreds of features at once. It is one event and no
+    subtype, so copy number shows gaps only where nothing else is measured on a scale.
+    """
+    limits, traits = default_limits(cohort), [assay.traits for assay in cohort.assays.values()]
+    alone = all(own.segmented or own.binary for own in traits)
+    return [
+        Source(name, one.values, one.discovery, limits[name], alone or not one.traits.segmented)
+        for name, one in cohort.assays.items()
+    ]
 
 
 def some(rows: np.ndarray, most: int) -> np.ndarray:
@@ -96,6 +112,7 @@ class Block(NamedTuple):
     unscaled: np.ndarray
     n_signal: int
     reliability: float
+    shows_gaps: bool
 
     @classmethod
     def fit(cls, source: Source, rows: np.ndarray, strata: np.ndarray | None = None) -> Self | None:
@@ -122,7 +139,10 @@ class Block(NamedTuple):
         reliability = max(1 - edge / variances[0], _MIN_RELIABILITY)
         unscaled = reduced(values * scale.astype(values.dtype)) if np.ptp(scale) else scores
         weighted = scores * np.sqrt(reliability / variances[0])
-        return cls(source.name, measured, weighted, unscaled, sum(variances > edge), reliability)
+        n_signal = sum(variances > edge)
+        return cls(
+            source.name, measured, weighted, unscaled, n_signal, reliability, source.shows_gaps
+        )
 
     @property
     def signal(self) -> float:
@@ -199,7 +219,9 @@ class Space:
     @cached_property
     def _tested_blocks(self) -> np.ndarray:
         """The blocks whose signal, times the patients who have them all, is largest."""
-        patterns, counts = np.unique(self._measured, axis=0, return_counts=True)
+        usable = np.array([block.shows_gaps for block in self.blocks])
+        has = self._measured & (usable | ~usable.any())
+        patterns, counts = np.unique(has, axis=0, return_counts=True)
         complete = (patterns[:, None] <= patterns).all(axis=2) @ counts
         return patterns[(complete * (patterns @ self._signal)).argmax()]
 
@@ -288,20 +310,18 @@ def linear_pathways(
     n = len(profiles)
     unit = directions((profiles - profiles.mean(axis=0)).T).astype(np.float32) * n**0.5
     linear, (strength, width) = np.zeros_like(unit), np.zeros((2, len(names)))
-    for name, assay in cohort.assays.items():
+    for name, values, _, _, shows_gaps in assay_sources(cohort):
         members = [
             cohort.pathways.get(pathway, {}).get(name, np.empty(0, int)) for pathway in names
         ]
-        read = np.isin(np.arange(len(assay.features)), np.concatenate(members))
-        columns, values, _ = _standardised(
-            Source(name, assay.values, read, len(read)), np.arange(n)
-        )
+        read = np.isin(np.arange(values.shape[1]), np.concatenate(members))
+        columns, values, _ = _standardised(Source(name, values, read, len(read)), np.arange(n))
         values, position = np.nan_to_num(values.T.copy(), copy=False), np.full(len(read), -1)
         position[columns] = np.arange(len(columns))
         for j, features in enumerate(members):
             own = values[position[features][position[features] >= 0]]
             loadings = own @ unit[j] / n
-            linear[j] += loadings @ own
+            linear[j] += shows_gaps * loadings @ own
             strength[j] += loadings @ loadings
             width[j] += len(own)
     edge = np.square(1 + np.sqrt(width / n))

@@ -22,13 +22,19 @@ from raypipe.clustering.members import (
     softened,
 )
 from raypipe.clustering.partition import Clustering, by_size, carry_numbers, fit_assigner
-from raypipe.clustering.space import Block, Source, Space, leading_scores, linear_pathways
+from raypipe.clustering.space import (
+    Block,
+    Source,
+    Space,
+    assay_sources,
+    leading_scores,
+    linear_pathways,
+)
 from raypipe.clustering.verdict import Scope, Search, Technical, min_group
 from raypipe.config import ClusterSettings, Settings
 from raypipe.data.cohort import Cohort, GivenClusters
 from raypipe.embedding import stage as embed
 from raypipe.embedding.interface import Embedding
-from raypipe.embedding.pca import default_limits
 from raypipe.errors import FitError, InputError
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
@@ -106,10 +112,7 @@ def _measure(inputs: Inputs, settings: Settings) -> tuple[list[Source], Space, n
     """
     embedding, cohort = inputs.embedding, inputs.cohort
     everyone, weights = np.arange(len(embedding.profiles)), np.ones(embedding.profiles.shape[1])
-    sources = [Source("scores", embedding.profiles)]
-    if cohort:
-        limits, assays = default_limits(cohort), cohort.assays.items()
-        sources = [Source(name, a.values, a.discovery, limits[name]) for name, a in assays]
+    sources = assay_sources(cohort) if cohort else [Source("scores", embedding.profiles)]
     if not (blocks := [block for source in sources if (block := Block.fit(source, everyone))]):
         raise FitError("All samples have the same values, so there is nothing to cluster.")
     for method, columns in _columns(embedding, settings).items():
@@ -309,7 +312,8 @@ def _baseline(
     ari, own = agreement(flat.labels[rows], alone[k].labels), found.levels[k].jaccard.mean()
     theirs = stability(alone[k].labels, again.labels["pca"][k]).jaccard.mean()
     adds = found.verdict(k) != "none" and ari < _SAME and own > theirs + _MORE_STABLE
-    text = note("networks_add" if adds else "networks_add_nothing", ari=ari, own=own, theirs=theirs)
+    code = "networks_add" if adds else "networks_same" if ari >= _SAME else "networks_differ"
+    text = note(code, ari=ari, own=own, theirs=theirs)
     summary = {"ari": ari, "stability": own, "baseline_stability": theirs, "networks_add": adds}
     table = pd.DataFrame(
         {"sample": flat.by_sample.index[rows], "cluster": by_size(alone[k].labels)}

@@ -30,7 +30,6 @@ from raypipe.reporting.figures import (
     Group,
     Rows,
     Sheet,
-    band,
     flow,
     other_colours,
 )
@@ -152,13 +151,8 @@ def levels(source: Source) -> Blocks:
             if size > LINE:
                 sheet.write(x + bar / 2, top + size / 2, str(cluster), "center", color="white")
         if before is not None:
-            axes = sheet.panel(x - step + bar, 0.25, step - bar, height)
-            axes.set(xlim=(0, 1), ylim=(0.25 + height, 0.25))
             moved = overlaps(before, labels) * sizes.sum() / n
-            leaving = starts[:, None] + moved.cumsum(axis=1) - moved
-            arriving = tops + moved.cumsum(axis=0) - moved
-            for a, b in zip(*np.nonzero(moved), strict=True):
-                band(axes, leaving[a, b], arriving[a, b], moved[a, b], tints[b])
+            sheet.bands(x - step + bar, x, starts, tops, moved, tints)
         before, place, starts = labels, tops[labels], tops
     sheet.key(source.key)
     caption = (

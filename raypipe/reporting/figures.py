@@ -501,10 +501,3 @@ def flow(
     tints = np.array([[tint] for _, tint in starts])
     sheet.bands(room, right - room, tops[0], tops[1], counts * unit, tints)
     sheet.reach(top + height)
-
-
-def band(axes: Axes, start: float, end: float, height: float, tint: str) -> None:
-    """Draw a band across axes of width 1, from one height to another."""
-    x = np.linspace(0, 1, 25)
-    y = start + (end - start) * x * x * (3 - 2 * x)
-    axes.fill([*x, *x[::-1]], [*y, *(y[::-1] + height)], color=tint, alpha=0.45, linewidth=0)

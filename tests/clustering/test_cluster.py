@@ -9,6 +9,7 @@ from raypipe.errors import FitError, InputError
 from raypipe.execution.work import Work
 from tests.support.discovery import as_inputs
 
+BRIEF = {"runs": 20, "protocol": "quick", "k_max": 3}
 TRUTH = np.repeat([0, 1, 2], [25, 20, 15])
 
 
@@ -21,13 +22,14 @@ def planted(seed=0, shift=2.0):
 def clustered(values, **settings):
     return cluster.run_on_table(
         as_inputs(values),
-        Settings(**{"runs": 20, "protocol": "quick", "k_max": 3, **settings}),
+        Settings(**BRIEF | settings),
         Work(),
     )
 
 
 def labels(values, **settings):
-    return clustered(values, **settings).labels.tolist()
+    chosen = Settings(**{**BRIEF, "clusterer": "snmf", "method": "pca", **settings})
+    return cluster.run_flat(as_inputs(values), chosen, Work(), table=True).labels.tolist()
 
 
 def test_planted_groups_are_found_numbered_by_size_and_described():

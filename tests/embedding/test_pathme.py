@@ -45,7 +45,7 @@ def values_of(cohort):
 def labels(cohort, settings=QUICK):
     embedded = pathme.transform(pathme.fit(cohort, settings, Work()).model, values_of(cohort))
     inputs = cluster.Inputs(Embedding.of(cohort.samples, embedded))
-    return cluster.run(inputs, settings, Work()).clusters["cluster"]
+    return cluster.run_flat(inputs, settings, Work()).clusters["cluster"]
 
 
 def with_values(cohort, name, values):

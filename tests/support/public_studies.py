@@ -43,6 +43,8 @@ def labelled(data: Path) -> dict[str, dict[str, Any]]:
     coread, gsea = f"{data}/coread/COREAD_CMS13_", f"{data}/formats/gsea/"
     files = {"expression": "gex", "mutations": "muts", "copy_number": "cnv"}
     chip = {"probes": f"{gsea}Human_AFFY_HG_U95_MSigDB_7_0_final.chip"}
+    unnamed = usual("brca", "bcc_cluster", "methylation", "mirna")
+    del unnamed["gene_sets"]  # Its features have lost their names.
     return {
         "golub": usual("golub", "lineage", samples={"where": {"tissue": "BM"}}),
         "crc": usual("crc", "cms"),
@@ -60,7 +62,7 @@ def labelled(data: Path) -> dict[str, dict[str, Any]]:
             clinical=f"{gsea}Leukemia.cls",
             annotation=shared["annotation"] | chip,
         ),
-        "brca": usual("brca", "bcc_cluster", "methylation", "mirna"),
+        "brca": unnamed,
         "ccle": usual(
             "ccle",
             "tissue",
