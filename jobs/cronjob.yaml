@@ -34,7 +34,7 @@ spec:
           securityContext: {fsGroup: 100}  # The group of the image's user, who writes the cache.
           containers:
             - name: refresh
-              image: REGISTRY/raypipe:0.2.0
+              image: REGISTRY/raypipe:0.3.0
               command: [raypipe, refresh, "s3://BUCKET/study.yaml", --out, "s3://BUCKET/out"]
               env:
                 - {name: PYTHONUNBUFFERED, value: "1"}

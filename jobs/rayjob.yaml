@@ -28,7 +28,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: ray-head
-              image: &image REGISTRY/raypipe:0.2.0
+              image: &image REGISTRY/raypipe:0.3.0
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_task_oom_retries, value: "3"}

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from raypipe.config import Settings
+from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.errors import InputError
 from raypipe.reporting.source import Source
 from raypipe.storage.encoding import SUMMARY, decode_frame
@@ -19,6 +21,7 @@ from raypipe.storage.status import read_status
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from mudata import MuData
 
     from raypipe.prediction.classifier import Classifier
 
@@ -135,6 +138,54 @@ class Result:
         from raypipe.explanation import patients as explaining
 
         return explaining.explanation(self.version, score, by=by)
+
+    def to_mudata(self) -> "MuData":
+        """Return a run as one MuData object, for muon and scanpy.
+
+        Returns
+        -------
+        A modality for each assay, with the transformed values of the samples that have it, and in
+        ``var["discovery"]`` the features that could inform the subtypes. ``obs`` has the table
+        `clusters` and the clinical columns, ``obsm`` the tables of scores, and ``uns["summary"]``
+        the text of summary.json.
+
+        Examples
+        --------
+        >>> data = raypipe.load("out").to_mudata()
+        >>> sorted(data.mod), data.obsm["scores"].shape
+        (['expression', 'methylation', 'mirna', 'mutations'], (40, 6))
+        """
+        try:
+            import mudata
+            from anndata import AnnData
+        except ImportError:
+            raise InputError(
+                "MuData needs the extra `anndata`. In raypipe's folder, run: "
+                "pip install '.[anndata]'"
+            ) from None
+        if "cohort" not in self.version.record["artifacts"]:
+            raise InputError("This result holds no assays. Load the output of `raypipe run`.")
+        cohort = self.version.artifact("cohort").load(Cohort)
+        clinical = self.version.artifact("outcomes").load(Outcomes).clinical
+        modalities = {
+            name: AnnData(
+                assay.values[assay.measured],
+                obs=pd.DataFrame(index=clinical.index[assay.measured]),
+                var=pd.DataFrame({"discovery": assay.discovery}, assay.features),
+            )
+            for name, assay in cohort.assays.items()
+        }
+        with mudata.set_options(pull_on_update=False), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*var_names")  # Several assays measure each gene.
+            data = mudata.MuData(modalities)
+        table = self.clusters.set_index("sample").join(clinical, rsuffix="_clinical")
+        for name in table.select_dtypes(["object", "string"]):
+            table[name] = table[name].astype(object).where(table[name].notna()).astype("category")
+        data.obs = table.loc[data.obs_names]
+        for name in (name for name in self.table_names if name.partition("_")[0] == "scores"):
+            data.obsm[name] = self.table(name).set_index("sample").loc[data.obs_names]
+        data.uns["summary"] = self.version.read(SUMMARY).decode()
+        return data
 
     @cached_property
     def figures(self) -> "Mapping[str, Figure]":

@@ -215,6 +215,27 @@ def test_the_command_line_answers_bad_input_with_2_and_no_traceback(
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_goes_to_mudata_and_to_its_file_with_every_patient_in_place(
+    small_simulation, tmp_path
+):
+    mudata = pytest.importorskip("mudata")
+    study = small_simulation.study()
+    study["assays"]["expression"] = study["assays"]["expression"].iloc[:, 5:]
+    result = raypipe.run(study, tmp_path, quiet=True, method="pca", **QUICK)
+
+    result.to_mudata().write(tmp_path / "run.h5mu")
+
+    data, samples = mudata.read_h5mu(tmp_path / "run.h5mu"), result.clusters["sample"]
+    assert (data.n_obs, data["expression"].n_obs) == (80, 75)
+    assert data.obs["cluster"][samples].tolist() == result.clusters["cluster"].tolist()
+    assert data.obs["age"][samples].tolist() == study["clinical"]["age"][samples].tolist()
+    np.testing.assert_array_equal(data.obsm["scores"].loc[samples], result.scores.iloc[:, 1:])
+    mutated = data["mutations"].to_df()
+    given = small_simulation.mutations.T.loc[mutated.index, mutated.columns]
+    np.testing.assert_array_equal(mutated, given)
+
+
 def test_check_prints_the_audit_and_a_cost(small_study):
     done = cli("check", small_study)
     assert done.returncode == 0
