@@ -148,8 +148,8 @@ def test_the_tutorial_runs_and_finds_what_it_says(real_data):
     result = raypipe.load("out")
     summary, survival = result.summary, result.summary["endpoints"]["OS"]
     assert (summary["verdict"], summary["supported_k"], summary["warnings"]) == (
-        "distinct",
-        [2],
+        "continuum",
+        [2, 3],
         [],
     )
     assert not summary["baseline"]["networks_add"]
