@@ -72,9 +72,7 @@ def child() -> None:
         work(*given, **named)
         seconds[name] += time.process_time() - started
 
-    with patch.object(
-        steps, "execute", lambda step, *rest: timed(step.stage, execute, step, *rest)
-    ):
+    with patch.object(steps, "execute", lambda step, *rest: timed(step.name, execute, step, *rest)):
         timed("call", function, *arguments, **options)
     call = seconds.pop("call")
     # The peak that getrusage gives would start from the parent's.

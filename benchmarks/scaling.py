@@ -72,7 +72,11 @@ def main() -> None:
             "simulated": simulate(options.patients, 4, 200, separation=5).write(folder / "large"),
         }
         tiny = simulate(30, 2, 4).write(folder / "tiny")
-        engines = {"inline": {"engine": "inline"}, "one": {"workers": 1}, "two": {"workers": 2}}
+        engines = {
+            "inline": {"engine": "inline"},
+            "one": {"engine": "ray", "workers": 1},
+            "two": {"engine": "ray", "workers": 2},
+        }
         idle = {e: timings(tiny, folder / e, **NO_WORK, **how) for e, how in engines.items()}
         for name, file in cohorts.items():
             took = {e: timings(file, folder / name / e, **how) for e, how in engines.items()}

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 import pytest
+from sklearn.metrics import adjusted_rand_score
 
 import raypipe
 from raypipe.storage.artifacts import Checkpoints
@@ -118,8 +119,12 @@ def test_two_runs_at_one_output_both_finish_and_leave_it_whole(
 
     assert [driver.returncode for driver in drivers] == [0, 0], messages
     output = Output(any_uri)
-    assert [version.is_whole() for version in output.versions()] == [True, True]
+    # If the earlier run finishes first, the later one adds a version with its numbers.
+    assert [version.is_whole() for version in output.versions()] in ([True] * 2, [True] * 3)
     current = output.current()
     assert all(output.results.read(name) == current.read(name) for name in current.record["files"])
-    raypipe.run(small_study, any_uri, quiet=True, **brief, engine="inline")
-    assert_same(any_uri, undisturbed)
+    again = raypipe.run(small_study, any_uri, quiet=True, **brief, engine="inline")
+    # The subtypes' numbers follow whichever of the two was current.
+    assert adjusted_rand_score(again.clusters["cluster"], undisturbed.clusters["cluster"]) == 1
+    assert again.clusters["confidence"].equals(undisturbed.clusters["confidence"])
+    assert output.results.read("scores.tsv") == undisturbed.version.read("scores.tsv")
