@@ -315,9 +315,9 @@ def parted_groups(
     if not passed:
         return None
     _, labels, _, view = max(passed, key=lambda found: found[0])
-    # Each subset's finest cut is merged as these groups were, and then classifies everyone.
+    # Each subset is cut more finely, merged as these groups were, and then classifies everyone.
     drawn, count = seen[view][subsets], labels.max() + 1
-    k, again = search(drawn).popitem()
+    k, again = search(drawn, max(MOST_GROUPS, 2 * count)).popitem()
     merges = (indicators(again, k) @ indicators(labels[subsets], count).mT).argmax(axis=2)
     groups = Groups.fit(drawn, np.take_along_axis(merges, again, axis=1), count)
     likelihoods = np.where(groups.sizes[:, None] > 0, groups.likelihoods(seen[view]), -np.inf)
