@@ -15,7 +15,6 @@ import pandas as pd
 import raypipe
 from benchmarks.autoencoders import plain
 from benchmarks.common import arguments, cpu_timed, show
-from benchmarks.snmf import in_r
 from raypipe.clustering.clusterers import effort
 from raypipe.clustering.consensus import split_signs
 from raypipe.config.study import load_study
@@ -23,6 +22,7 @@ from raypipe.data.cohort import Cohort
 from raypipe.embedding.pathme.tasks import PathwayData
 from raypipe.execution.work import one_thread
 from tests.support.public_studies import study
+from tests.support.r import snmf_in_r
 
 SETTINGS = {"protocol": "paper", "beta": 0.01, "engine": "inline"}
 
@@ -53,7 +53,7 @@ def main() -> None:
         path = Path(folder) / "permuted.tsv"
         pd.DataFrame(split_signs(rng.permuted(profiles, axis=0)).T).to_csv(path, sep="\t")
         ks = range(2, settings.k_max + 1)
-        factorisations = [in_r(str(path), k, SETTINGS["beta"], 1)[0, 0] for k in ks]
+        factorisations = [snmf_in_r(str(path), k, SETTINGS["beta"], 1)[0, 0] for k in ks]
 
     runs, permutations = effort(settings)
     counts = len(searched) * settings.pathme.folds, len(ks) * runs * (1 + permutations)

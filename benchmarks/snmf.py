@@ -4,8 +4,6 @@ The matrix is PathME's published colorectal scores, 212 pathways by 294 patients
 r-cran-nmf. scikit-learn minimises the plain squared error, and runs with its own defaults.
 """
 
-import os
-import subprocess
 import warnings
 
 import numpy as np
@@ -16,28 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import arguments, cpu_timed, gemm_rate, show
 from raypipe.clustering.snmf import factorise
-from raypipe.execution.work import ONE_THREAD, one_thread
+from raypipe.execution.work import one_thread
+from tests.support.r import snmf_in_r
 
 BETA, RUNS, STACK = 0.008, 500, 250
-_R = """
-suppressMessages(library(NMF))
-given <- commandArgs(TRUE)
-x <- t(as.matrix(read.delim(given[1], row.names = 1)))
-beta <- as.numeric(given[3])
-for (seed in seq_len(given[4])) {
-  set.seed(seed)
-  time <- system.time(fit <- nmf(x, as.integer(given[2]), method = "snmf/r", beta = beta))
-  objective <- NMF:::.snmf.objective(x, basis(fit), coef(fit), max(x), beta)
-  cat(time[["user.self"]] + time[["sys.self"]], sprintf("%.6f", objective), "\\n")
-}
-"""
-
-
-def in_r(path: str, k: int, beta: float, runs: int) -> np.ndarray:
-    """Return each run's CPU seconds and objective."""
-    command = ["Rscript", "-e", _R, path, str(k), str(beta), str(runs)]
-    printed = subprocess.check_output(command, env=os.environ | ONE_THREAD, text=True)
-    return np.loadtxt(printed.splitlines(), ndmin=2)
 
 
 def stacked(matrix: np.ndarray, k: int) -> np.ndarray:
@@ -66,7 +46,7 @@ def main() -> None:
             theirs = cpu_timed(in_scikit_learn, matrix, k, 100)[1] / 100
             with FlopCounterMode(display=False) as products:
                 stacked(matrix, k)
-        seconds, reference = in_r(path, k, BETA, options.r_runs).T
+        seconds, reference = snmf_in_r(path, k, BETA, options.r_runs).T
         rows.append(
             {
                 "k": k,

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import nnls
 
-from benchmarks.snmf import in_r
 from raypipe.clustering.snmf import Factorisations, factorise
+from tests.support.r import snmf_in_r
 
 
 def blocks(n_features=30, n_samples=45, k=3, seed=0):
@@ -63,7 +63,7 @@ def test_the_objective_is_no_higher_than_rs(tmp_path):
     header = "\t".join(["sample", *(f"f{j}" for j in range(len(x)))])
     (tmp_path / "x.tsv").write_text("\n".join([header, *rows]) + "\n")
 
-    reference = in_r(str(tmp_path / "x.tsv"), 3, 0.05, runs=2)[:, 1].min()
+    reference = snmf_in_r(str(tmp_path / "x.tsv"), 3, 0.05, runs=2)[:, 1].min()
 
     assert factorise(x, 3, 0.05, range(5)).objective.min() == pytest.approx(reference, rel=1e-5)
 

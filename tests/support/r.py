@@ -1,10 +1,13 @@
 """R as a reference."""
 
+import os
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+
+from raypipe.execution.work import ONE_THREAD
 
 _START = """
 if (!require(survival, quietly = TRUE)) quit(status = 77)
@@ -25,3 +28,24 @@ def run_r(script, frame, folder):
         pytest.skip("R's package survival or limma is not installed")
     assert done.returncode == 0, done.stderr
     return [np.array(line.split(), float) for line in done.stdout.splitlines()]
+
+
+_SNMF = """
+suppressMessages(library(NMF))
+given <- commandArgs(TRUE)
+x <- t(as.matrix(read.delim(given[1], row.names = 1)))
+beta <- as.numeric(given[3])
+for (seed in seq_len(given[4])) {
+  set.seed(seed)
+  time <- system.time(fit <- nmf(x, as.integer(given[2]), method = "snmf/r", beta = beta))
+  objective <- NMF:::.snmf.objective(x, basis(fit), coef(fit), max(x), beta)
+  cat(time[["user.self"]] + time[["sys.self"]], sprintf("%.6f", objective), "\\n")
+}
+"""
+
+
+def snmf_in_r(path: str, k: int, beta: float, runs: int) -> np.ndarray:
+    """Return each run's CPU seconds and objective."""
+    command = ["Rscript", "-e", _SNMF, path, str(k), str(beta), str(runs)]
+    printed = subprocess.check_output(command, env=os.environ | ONE_THREAD, text=True)
+    return np.loadtxt(printed.splitlines(), ndmin=2)
