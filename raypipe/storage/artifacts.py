@@ -87,7 +87,7 @@ def require_known_format(record: Mapping[str, Any], source: str) -> None:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredParts(Mapping[str, Any]):
     """An artifact's parts. Each of its `matrices` is fetched only once it is asked for."""
 
