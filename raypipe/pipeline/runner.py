@@ -32,7 +32,7 @@ from raypipe.storage.output import Claim, Output
 from raypipe.storage.records import Findings, Stored
 from raypipe.storage.status import StatusWriter
 
-_RAY_START_SECONDS, _PARALLEL_SHARE = 25, 0.75
+_RAY_START_SECONDS, _PARALLEL_SHARE = 20, 0.75
 """What starting Ray and its workers costs, and the share of a run that then fans out as tasks."""
 
 _NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures", "technical"}
