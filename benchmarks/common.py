@@ -1,7 +1,9 @@
 """What the benchmarks share: the public cohorts as studies, and a clock."""
 
 import argparse
+import json
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +16,10 @@ from raypipe.clustering import stage as cluster
 from raypipe.clustering.partition import Clustering
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
+from raypipe.data.simulate import simulate
 from raypipe.embedding import stage as embed
 from raypipe.execution.work import Work, one_thread
+from tests.support import public_studies
 
 T = TypeVar("T")
 
@@ -41,6 +45,37 @@ def engine(options: argparse.Namespace) -> Iterator[Work]:
 
     with ray_session(None):
         yield Work(RayEngine(1024))
+
+
+def command(out: Path, *words: object, **settings: Any) -> list[str]:
+    """Return a call of the command line."""
+    overrides = [word for pair in settings.items() for word in ("--set", "{}={}".format(*pair))]
+    return [sys.executable, "-m", "raypipe", *map(str, words), "--out", str(out), *overrides]
+
+
+def study_file(data: Path, cohort: str, folder: Path) -> str:
+    """Return the study file of a public cohort, or of a simulated one such as ``500x200``."""
+    if Path(cohort).is_file():
+        return cohort
+    (folder := folder / cohort).mkdir()
+    if cohort in ("lusc", "crc"):
+        study = public_studies.study(data, cohort)
+    elif not cohort[0].isdigit():
+        study = public_studies.cohorts(data)[cohort]
+    else:
+        patients, pathways = map(int, cohort.split("x"))
+        simulation = simulate(patients, 4, pathways, seed=patients + pathways)
+        study = simulation.study() | {"max_features": 10**5}
+        study |= {"clinical": str(folder / "clinical.tsv"), "gene_sets": str(folder / "sets.gmt")}
+        simulation.clinical.to_csv(study["clinical"], sep="\t")
+        for key in ("assays", "annotation"):
+            for name, table in study[key].items():
+                table.to_parquet(path := folder / f"{name}.parquet")
+                study[key][name] = str(path)
+        sets = simulation.study()["gene_sets"].items()
+        Path(study["gene_sets"]).write_text("\n".join("\t".join([n, "", *g]) for n, g in sets))
+    (folder / "study.yaml").write_text(json.dumps(study))
+    return str(folder / "study.yaml")
 
 
 def discover(study: dict[str, Any], **settings: Any) -> tuple[Clustering, cluster.Inputs]:

@@ -6,7 +6,6 @@ and resident counts it in every process that maps it.
 
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -18,14 +17,8 @@ import psutil
 from sklearn.metrics import adjusted_rand_score
 
 import raypipe
-from benchmarks.common import arguments, show
+from benchmarks.common import arguments, command, show
 from tests.support.public_studies import study
-
-
-def command(out: Path, *words: object, **settings: Any) -> list[str]:
-    """Return a call of the command line."""
-    overrides = [word for pair in settings.items() for word in ("--set", "{}={}".format(*pair))]
-    return [sys.executable, "-m", "raypipe", *map(str, words), "--out", str(out), *overrides]
 
 
 def measure(out: Path, *words: object, **settings: Any) -> dict[str, float]:
