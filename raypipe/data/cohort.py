@@ -9,11 +9,16 @@ import pandas as pd
 
 from raypipe.config.kinds import KINDS, AssayKind
 from raypipe.data.transforms import BatchEffects, Recipe
+from raypipe.io.spill import blocks
+from raypipe.storage.artifacts import fingerprint
 from raypipe.storage.encoding import Axes
 from raypipe.storage.records import Parts, Record, Stored
 
 VARIANT_CLASSES = ("Nonsense", "Frameshift", "Splice site", "In-frame", "Missense", "Other")
 """From the most disruptive to the least."""
+
+_ROUNDING = 1e-5
+"""Processors round a logarithm differently. Values as close as this are the same measurement."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,20 @@ class Cohort(Record):
                 variants = variants[variants["sample"].isin(samples)].reset_index(drop=True)
             assays[name] = replace(assay, values=assay.values[rows], variants=variants)
         return replace(self, samples=samples, assays=assays)
+
+    def has_measurements_of(self, other: "Cohort") -> bool:
+        """Tell whether a fit would read the same in both cohorts, but for rounding."""
+        unread = ("values_", "variants_", "loci_", "aliases_")
+
+        def layout(cohort: Cohort) -> str:
+            parts = {k: v for k, v in cohort.to_parts().items() if not k.startswith(unread)}
+            return fingerprint(parts | {"assays": {n: a.kind for n, a in cohort.assays.items()}})
+
+        return layout(self) == layout(other) and all(
+            np.allclose(own, theirs, _ROUNDING, _ROUNDING, equal_nan=True)
+            for name, values in self.values.items()
+            for own, theirs in zip(blocks(values), blocks(other.values[name]), strict=True)
+        )
 
     def axes(self) -> Mapping[str, Axes]:
         """Return the samples and the features of each assay's values."""

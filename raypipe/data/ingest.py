@@ -29,6 +29,7 @@ from raypipe.errors import InputError
 from raypipe.io import reference
 from raypipe.io.audit import Audit, InputFile
 from raypipe.io.matrix import Matrix
+from raypipe.io.parallel import Spread, Together, in_turn
 from raypipe.notes import listing, note
 
 DEFAULT_GENE_SETS = "pid"
@@ -59,6 +60,8 @@ def read_study(
     needs_network: bool = False,
     may_lack: bool = False,
     hashed: Sequence[InputFile] = (),
+    spread: Spread = map,
+    together: Together = in_turn,
 ) -> Ingested:
     """Read, match, transform and audit a study's input, or raise `InputError`.
 
@@ -68,10 +71,14 @@ def read_study(
     With `may_lack`, the analysis has other methods than those that need pathways. It then goes on,
     with a warning, without a published table that the study does not name and that cannot be had,
     and without pathways if the default gene sets cover too little.
+
+    Blocks of long files are parsed through `spread`, and assays are worked on `together`. Neither
+    changes the cohort, the audit or which error is raised.
     """
     audit = Audit(inputs=list(hashed))
     try:
-        return _Ingestion(study, needs_pathways, needs_network, audit).run(may_lack)
+        ingestion = _Ingestion(study, needs_pathways, needs_network, audit, spread, together)
+        return ingestion.run(may_lack)
     except InputError:
         reference.require(audit, _named_tables(study))  # Their absence may be the cause.
         raise
@@ -90,10 +97,16 @@ class _Ingestion:
     """The steps of `read_study`, and what they share."""
 
     def __init__(
-        self, study: Inputs, needs_pathways: bool, needs_network: bool, audit: Audit
+        self,
+        study: Inputs,
+        needs_pathways: bool,
+        needs_network: bool,
+        audit: Audit,
+        spread: Spread,
+        together: Together,
     ) -> None:
         self.study, self.needs_pathways, self.needs_network = study, needs_pathways, needs_network
-        self.audit = audit
+        self.audit, self.spread, self.together = audit, spread, together
         self.annotation = Annotation(study.annotation, self.audit, go_on=True)
         self.clinical = Clinical(study.clinical, self.audit)
         self.matrices: dict[str, Matrix] = {}
@@ -161,7 +174,14 @@ class _Ingestion:
 
     def _read_assays_and_gene_sets(self) -> pd.DataFrame | None:
         study, audit = self.study, self.audit
-        self.matrices = read_assays(study, self.annotation, audit, needs_genes=self.needs_pathways)
+        self.matrices = read_assays(
+            study,
+            self.annotation,
+            audit,
+            needs_genes=self.needs_pathways,
+            spread=self.spread,
+            together=self.together,
+        )
         sets = None
         if reference.is_published(self.gene_sets):
             for file in reference.obtain(

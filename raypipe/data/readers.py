@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from raypipe.io import matrix as annotated
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import Table, label_key
 from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_table, tidy
+from raypipe.io.parallel import Spread, Together, audited, in_turn
 from raypipe.io.tables import (
     Sheet,
     collect,
@@ -165,20 +167,36 @@ def read_names(given: list[str] | files.Source | None, audit: Audit) -> list[str
 
 
 def read_assays(
-    study: Inputs, annotation: Annotation, audit: Audit, *, needs_genes: bool
+    study: Inputs,
+    annotation: Annotation,
+    audit: Audit,
+    *,
+    needs_genes: bool,
+    spread: Spread = map,
+    together: Together = in_turn,
 ) -> dict[str, Matrix]:
     """Read every assay, in the order of their names, and audit what the readers noticed."""
-    matrices = {}
-    for name, spec in sorted(study.assays.items()):
-        matrices[name] = matrix = read_assay(name, spec, annotation, audit, needs_genes=needs_genes)
+
+    def read(name: str, audit: Audit) -> Matrix:
+        matrix = _read_assay(name, study.assays[name], annotation, audit, needs_genes, spread)
         for finding in matrix.notes:
             audit.note("Assays", note("about_assay", assay=name, finding=finding))
         audit.warnings += matrix.warnings
-    return matrices
+        return matrix
+
+    jobs = {name: partial(read, name) for name in sorted(study.assays)}
+    # Segments may make the annotation fetch a table.
+    segmented = [name for name in jobs if KINDS[study.assays[name].kind].segmented]
+    return audited(together, jobs, audit, alone=segmented)
 
 
-def read_assay(
-    name: str, spec: AssayInput, annotation: Annotation, audit: Audit, *, needs_genes: bool
+def _read_assay(
+    name: str,
+    spec: AssayInput,
+    annotation: Annotation,
+    audit: Audit,
+    needs_genes: bool,
+    spread: Spread,
 ) -> Matrix:
     """Read one assay, whatever its format."""
     traits, extension = KINDS[spec.kind], files.extension(spec.path)
@@ -245,7 +263,7 @@ def read_assay(
         matrix = by_frame(spec.path)
     else:
         with open_table(spec.path, sheet=Sheet(spec.sheet, name, must_be_alone=True)) as table:
-            matrix = by_columns(table) or from_table(table)
+            matrix = by_columns(table) or from_table(table, spread=spread)
     audit.record(spec.path, name=matrix.name)
     if spec.orientation != "auto" and not matrix.measure_chosen:
         matrix = replace(matrix, features_in_rows=spec.orientation == "features_in_rows")

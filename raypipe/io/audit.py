@@ -69,6 +69,14 @@ class Audit(Record):
                 "Dropped", note("about_assay", assay=assay, finding=finding) if assay else finding
             )
 
+    def extend(self, other: "Audit") -> None:
+        """Add the findings and the files of a piece of work that kept an audit of its own."""
+        self.warnings += other.warnings
+        self.dropped += other.dropped
+        self.inputs += [file for file in other.inputs if file not in self.inputs]
+        for section, findings in other.notes.items():
+            self.notes.setdefault(section, []).extend(findings)
+
     @property
     def dropped_table(self) -> pd.DataFrame:
         """The samples that were left out, with each reason in words."""

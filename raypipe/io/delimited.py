@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import IO, Self
 
@@ -79,6 +79,17 @@ class Table:
     columns: list[str]
     preamble: list[list[str]]
     blocks: Callable[[bool], Iterator[Block]]
+
+
+@dataclass(frozen=True)
+class TextTable(Table):
+    """A table whose rows any process can `split`, which is picklable.
+
+    `unread` yields the text of the rows that `blocks` has not, a block at a time.
+    """
+
+    unread: Iterator[str]
+    split: Callable[[str, bool], Block]
 
 
 @lru_cache(maxsize=2**14)
@@ -197,7 +208,7 @@ def _line(stream: IO[str], name: str) -> str:
     return line
 
 
-def open_delimited(stream: IO[str], name: str) -> Table:
+def open_delimited(stream: IO[str], name: str) -> TextTable:
     """Read the header, and leave the rest of the stream to the table's blocks."""
     head = _whole_rows(stream, 2**18, name)
     for _ in range(4):
@@ -209,24 +220,29 @@ def open_delimited(stream: IO[str], name: str) -> Table:
     header = find_header(list(split_rows(lines, separator)), name)
     rest = io.StringIO(head)
     preamble = list(islice(split_rows(rest, separator), header.first_row))[:-1]
-    width = len(header.names)
+    split = partial(_split, separator, len(header.names), name)
 
-    def split(text: str, pad: bool) -> Block:
-        if (block := _split_regular(text, separator, width)) is not None:
-            return block
-        try:
-            return as_block(split_rows(io.StringIO(text), separator), width, name, pad)
-        except csv.Error:
-            raise open_quote(name) from None
-
-    def blocks(pad: bool) -> Iterator[Block]:
+    def texts() -> Iterator[str]:
         text = rest.read() + _whole_rows(stream, _FIRST_BLOCK, name)
         while text:
-            if text.strip() and (block := split(text, pad)):
-                yield block
+            if not text.isspace():
+                yield text
             text = _whole_rows(stream, _BLOCK, name)
 
-    return Table(name, header.names, preamble, blocks)
+    def blocks(pad: bool) -> Iterator[Block]:
+        return filter(None, (split(text, pad) for text in unread))
+
+    unread = texts()
+    return TextTable(name, header.names, preamble, blocks, unread, split)
+
+
+def _split(separator: str, width: int, name: str, text: str, pad: bool) -> Block:
+    if (block := _split_regular(text, separator, width)) is not None:
+        return block
+    try:
+        return as_block(split_rows(io.StringIO(text), separator), width, name, pad)
+    except csv.Error:
+        raise open_quote(name) from None
 
 
 def _split_regular(text: str, separator: str, width: int) -> Block | None:

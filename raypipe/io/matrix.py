@@ -2,12 +2,15 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,9 +19,10 @@ import pyarrow.compute as pc
 
 from raypipe.errors import InputError
 from raypipe.io import files, spill
-from raypipe.io.delimited import Block, Table, is_text_row, label_key
+from raypipe.io.delimited import Block, Table, TextTable, is_text_row, label_key
 from raypipe.io.files import Source
 from raypipe.io.numbers import NotANumber, NumberReader, is_missing, is_number, matching
+from raypipe.io.parallel import Spread
 from raypipe.io.tables import Sheet, TypedTable, as_text, frame_table, open_table
 from raypipe.notes import Note, note
 
@@ -58,6 +62,7 @@ _SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "
 _TOTALS = r"(?i)(grand )?totals?:?|sum:?"
 _PROBE_ROWS = 50
 _CELLS_AT_ONCE, _COLUMNS_AT_ONCE = 2**22, 2**12
+_BLOCKS_IN_A_TASK = 16
 MAX_VALUE = 1e15
 EXTENSIONS = (".h5ad", ".h5mu")
 
@@ -208,42 +213,112 @@ def _labels(cells: pa.Array) -> np.ndarray:
     return pc.utf8_trim_whitespace(cells).to_numpy(zero_copy_only=False)
 
 
-def _data_blocks(table: Table, skip: int) -> Iterator[Block]:
-    """Yield the blocks without the `skip` first rows, and without a second header of units."""
-    blocks = table.blocks(False)
+def _first_block(blocks: Iterator[Block], skip: int, name: str) -> Block:
+    """Return the first block without the `skip` first rows, and without a second header."""
     first = next(blocks, None)
     if first is None or len(first) <= skip:
-        raise InputError(f"{table.name}: the table has no rows below its header. Export it again.")
+        raise InputError(f"{name}: the table has no rows below its header. Export it again.")
     first = first.without(skip)
     top = first.cells[1 : min(first.width, 200)].to_pylist()
     if len(first) > 1 and len(top) > 2 and is_text_row(top) and 2 * len(set(top)) <= len(top):
         first = first.without(1)
-    return chain([first], blocks)
+    return first
 
 
-def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
-    """Read the numbers of an open table, a block at a time."""
+class _Rows(NamedTuple):
+    """The columns of names and flags of some rows, and their values."""
+
+    labels: list[pa.Array]
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Parser:
+    """Reads the blocks of one table, in any process. `numeric` marks the columns of values."""
+
+    name: str
+    labels: list[int]
+    numeric: np.ndarray
+    dtype: type
+
+    def read(self, block: Block, reader: NumberReader, headers: Sequence[object]) -> _Rows:
+        labels = [block.column(i) for i in self.labels]
+        cells = block.cells.filter(np.tile(self.numeric, len(block)))
+        values = _read_cells(reader, cells, labels[0], headers, self.name)
+        with np.errstate(over="ignore"):
+            return _Rows(labels, values.astype(self.dtype))
+
+
+def _parse_texts(
+    parser: _Parser, split: Callable[[str, bool], Block], item: tuple[NumberReader, list[str]]
+) -> tuple[str | None, list[_Rows]] | None:
+    """Return the decimal mark and the rows; None if they are faulty or the first to show it."""
+    (reader, texts), headers = item, range(parser.numeric.sum())
+    point, blocks = reader.point, (split(text, False) for text in texts)
+    try:
+        rows = [parser.read(block, reader, headers) for block in blocks if block]
+    except InputError:
+        return None
+    return (point, rows) if reader.point == point else None
+
+
+def _spread_rows(
+    table: TextTable, parser: _Parser, reader: NumberReader, headers: list[str], spread: Spread
+) -> Iterator[_Rows]:
+    """Yield the unread rows as one `reader` gives them, though tasks read ahead with its copies."""
+    sent, fault = deque[list[str]](), list[Exception]()
+
+    def items() -> Iterator[tuple[NumberReader, list[str]]]:
+        while not fault:
+            texts: list[str] = []
+            try:
+                texts.extend(islice(table.unread, _BLOCKS_IN_A_TASK))
+            except Exception as error:  # A fault in the rows above must be reported first.
+                fault.append(error)
+            if not texts:
+                return
+            sent.append(texts)
+            yield copy(reader), texts
+
+    ahead = list(islice(todo := items(), 2))
+    task = partial(_parse_texts, parser, table.split)
+    for found in (spread if len(ahead) > 1 else map)(task, chain(ahead, todo)):
+        texts = sent.popleft()
+        if found is not None and found[0] == reader.point:
+            yield from found[1]
+        else:
+            blocks = (table.split(text, False) for text in texts)
+            yield from (parser.read(block, reader, headers) for block in blocks if block)
+    if fault:
+        raise fault[0]
+
+
+def from_table(table: Table, *, dtype: type = np.float32, spread: Spread = map) -> Matrix:
+    """Read the numbers of an open table, a block at a time. Those of a long text are `spread`."""
     if isinstance(table, TypedTable):
         return _from_typed(table, dtype)
-    gct = _gct_shape(table)
-    blocks = _data_blocks(table, skip=gct[3] if gct else 0)
-    first = next(blocks)
+    gct, blocks = _gct_shape(table), table.blocks(False)
+    first = _first_block(blocks, gct[3] if gct else 0, table.name)
     if gct:
         roles = _Roles([0], list(range(1 + gct[2], 1 + gct[2] + gct[1])))
     else:
         roles = _assign_roles(table.columns, *_kinds_of(first), table.name)
     numeric = np.isin(np.arange(first.width), roles.values)
+    parser = _Parser(table.name, roles.names + roles.flags, numeric, dtype)
     headers = [table.columns[i] for i in roles.values]
     reader, names = NumberReader(), []
+    if isinstance(table, TextTable):
+        rest = _spread_rows(table, parser, reader, headers, spread)
+    else:
+        rest = (parser.read(block, reader, headers) for block in blocks)
 
     def numbers() -> Iterator[np.ndarray]:
         n_rows = 0
-        for block in chain([first], blocks):
-            n_rows += len(block)
+        for rows in chain([parser.read(first, reader, headers)], rest):
+            n_rows += len(rows.values)
             files.require_size(table.name, n_rows, len(headers), max_rows=files.MAX_FEATURES)
-            names.append([block.column(i) for i in roles.names + roles.flags])
-            cells = block.cells.filter(np.tile(numeric, len(block)))
-            yield _read_cells(reader, cells, names[-1][0], headers, table.name)
+            names.append(rows.labels)
+            yield rows.values
 
     values = spill.stack(numbers(), len(headers), dtype)
     labels = [pd.Index(_labels(pa.concat_arrays(pieces))) for pieces in zip(*names, strict=True)]
@@ -257,7 +332,7 @@ def from_table(table: Table, *, dtype: type = np.float32) -> Matrix:
 
 
 def _read_cells(
-    reader: NumberReader, cells: pa.Array, rows: pa.Array, columns: list[str], name: str
+    reader: NumberReader, cells: pa.Array, rows: pa.Array, columns: Sequence[object], name: str
 ) -> np.ndarray:
     """Return rows of text, laid end to end, as numbers of shape ``(n_rows, n_columns)``."""
     try:

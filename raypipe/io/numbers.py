@@ -52,12 +52,13 @@ def is_number(cells: pa.Array) -> np.ndarray:
 class NumberReader:
     """Reads the blocks of one table or column, all with the same decimal mark.
 
-    `point` is the decimal mark to assume where the cells, such as 1,147, allow either.
+    `assumed` is the mark where the cells, such as 1,147, allow either. The attribute `point` is
+    the one that the cells have settled so far.
     """
 
-    def __init__(self, point: str | None = None) -> None:
-        self._assumed = point
-        self._point: str | None = None
+    def __init__(self, assumed: str | None = None) -> None:
+        self._assumed = assumed
+        self.point: str | None = None
         self._is_first, self._has_gaps = True, False
 
     def read(self, cells: pa.Array) -> np.ndarray:
@@ -65,15 +66,15 @@ class NumberReader:
         if self._is_first:
             # A cast that fails is slow, and so is the search for gaps in a table without any.
             self._has_gaps = bool(is_missing(cells[:_PROBE]).any())
-            self._point, self._is_first = self._decimal_mark(_trim(cells[:_PROBE])), False
+            self.point, self._is_first = self._decimal_mark(_trim(cells[:_PROBE])), False
         values = None
-        if self._point != ",":
+        if self.point != ",":
             values = self._cast(cells)
         elif not pc.any(pc.match_substring(cells, ".")).as_py():
             values = self._cast(pc.replace_substring(cells, ",", "."))
         # Whole numbers are the same under either mark; the first fraction must settle it.
         if values is not None and (
-            self._point or ((np.rint(values) == values) | np.isnan(values)).all()
+            self.point or ((np.rint(values) == values) | np.isnan(values)).all()
         ):
             return values
         return self._read_untidy(_trim(cells))
@@ -91,8 +92,8 @@ class NumberReader:
         return self._cast(cells)
 
     def _read_untidy(self, cells: pa.Array) -> np.ndarray:
-        self._point = self._point or self._decimal_mark(cells)
-        point = self._point or "."
+        self.point = self.point or self._decimal_mark(cells)
+        point = self.point or "."
         missing = matching(cells, MISSING)
         wrong = ~missing & ~matching(cells, _NUMBER[point])
         if wrong.any():

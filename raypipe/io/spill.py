@@ -140,8 +140,7 @@ def stack(parts: Iterable[np.ndarray], width: int, dtype: type = np.float32) -> 
     """Return blocks of rows as one matrix."""
     buffer, spilled = bytearray(), None
     for part in parts:
-        with np.errstate(over="ignore"):
-            buffer += part.astype(dtype).data  # Grows in place.
+        buffer += np.ascontiguousarray(part, dtype).data  # Grows in place.
         if spilled is not None or len(buffer) > MAX_IN_MEMORY:
             spilled = DiskMatrix((0, width), dtype) if spilled is None else spilled
             start = len(spilled)

@@ -258,7 +258,7 @@ def collect(table: Table, names: Mapping[int, str], *, may_be_empty: bool = Fals
 
 
 def to_numbers(column: pd.Series, name: str, *, point: str | None = None) -> np.ndarray:
-    """Return a column of text as numbers, NaN where missing. See `NumberReader` for `point`."""
+    """Return a column of text as numbers, NaN where missing. `point` is the mark to assume."""
     try:
         return NumberReader(point).read(pa.array(column.fillna(""), pa.string()))
     except NotANumber as error:
