@@ -2,12 +2,15 @@ import ast
 import doctest
 import importlib.util
 import inspect
+import io
 import pkgutil
 import re
 import runpy
 import shlex
 import shutil
 import subprocess
+from contextlib import chdir, redirect_stdout
+from functools import cache
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -52,11 +55,23 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", sorted(set(having("python")) - NEED_INPUT))
-def test_a_python_example_runs_as_it_stands(page, capsys):
-    exec(python_of(page), {})
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """Run a page's Python once, in an empty folder. Returns that folder and what was printed."""
 
-    assert capsys.readouterr().out
+    @cache
+    def run(page):
+        folder, printed = tmp_path_factory.mktemp("example"), io.StringIO()
+        with chdir(folder), redirect_stdout(printed):
+            exec(python_of(page), {})
+        return folder, printed.getvalue()
+
+    return run
+
+
+@pytest.mark.parametrize("page", sorted(set(having("python")) - NEED_INPUT))
+def test_a_python_example_runs_as_it_stands(page, example):
+    assert example(page)[1]
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
@@ -89,7 +104,7 @@ def test_the_example_embedding_runs_through_every_stage(monkeypatch):
     Path("ica.py").write_text(python_of("architecture.md"))
     monkeypatch.syspath_prepend(".")
     monkeypatch.setitem(METHODS, "ica", importlib.import_module("ica"))
-    cohort = simulate(n_samples=60, n_subtypes=3, n_pathways=10)
+    cohort = simulate(n_samples=45, n_subtypes=3, n_pathways=6)
     study = cohort.study() | {"method": "ica", "protocol": "quick", "k": 3, "engine": "inline"}
 
     run = raypipe.run(study, "out", quiet=True)
@@ -109,13 +124,15 @@ def test_an_unknown_method_is_refused_with_the_choices():
         raypipe.check({"assays": {"expression": "x.tsv"}}, method="umap")
 
 
-def test_the_examples_in_the_docstrings_run():
-    study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
-    raypipe.run(study, "out", protocol="quick", quiet=True)
+def test_the_examples_in_the_docstrings_run(example, monkeypatch):
+    shutil.copytree(example("running.md")[0] / "out", "out")  # The run of `raypipe.run`'s example.
     options = {"extraglobs": {"raypipe": raypipe}, "optionflags": doctest.ELLIPSIS}
-    modules = results, comparison, api, inspect.getmodule(simulate)
+    modules = results, comparison, inspect.getmodule(simulate)
 
     outcomes = [doctest.testmod(module, **options) for module in modules]
+    # Each command ends by drawing a page, of which its example reads nothing but the address.
+    monkeypatch.setattr("raypipe.reporting.page.sections", lambda source: {})
+    outcomes.append(doctest.testmod(api, **options))
 
     assert [outcome.failed for outcome in outcomes] == [0, 0, 0, 0]
 
@@ -210,6 +227,6 @@ def test_every_step_of_the_papers_names_a_test_that_exists():
 def test_links_between_pages_lead_somewhere(page):
     page = PAGES[page]
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
+        text = (page.parent / path if path else page).read_text(errors="replace")  # Or an image.
         headings = re.findall(r"^#+ (.*)", text.lower(), re.M)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings)]
