@@ -1,5 +1,6 @@
 site_name: raypipe
-theme: readthedocs
+theme: {name: readthedocs, highlightjs: false}  # It would load a script from the network.
+extra_css: [site.css]
 exclude_docs: make_settings.py
 validation: {anchors: warn, omitted_files: warn}
 plugins:
@@ -16,7 +17,7 @@ plugins:
             show_root_full_path: false
             show_source: false
 nav:
-  - index.md
+  - Home: index.md
   - Guides: [tutorial.md, validating.md, cluster.md, refresh.md]
   - Input: [input.md, assays.md, reference-data.md]
   - Methods:

@@ -104,7 +104,7 @@ def test_the_example_embedding_runs_through_every_stage(monkeypatch):
     Path("ica.py").write_text(python_of("architecture.md"))
     monkeypatch.syspath_prepend(".")
     monkeypatch.setitem(METHODS, "ica", importlib.import_module("ica"))
-    cohort = simulate(n_samples=45, n_subtypes=3, n_pathways=6)
+    cohort = simulate(n_samples=60, n_subtypes=3, n_pathways=10)
     study = cohort.study() | {"method": "ica", "protocol": "quick", "k": 3, "engine": "inline"}
 
     run = raypipe.run(study, "out", quiet=True)
