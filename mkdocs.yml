@@ -1,7 +1,7 @@
 site_name: raypipe
 theme: {name: readthedocs, highlightjs: false}  # It would load a script from the network.
 extra_css: [site.css]
-exclude_docs: make_settings.py
+exclude_docs: "*.py"
 validation: {anchors: warn, omitted_files: warn}
 plugins:
   - search
@@ -11,6 +11,7 @@ plugins:
           options:
             docstring_style: numpy
             docstring_options: {warnings: false}  # The types stand in the signatures.
+            extensions: [docs/plain_returns.py]
             heading_level: 3
             inherited_members: true
             show_root_heading: true
