@@ -22,7 +22,7 @@ from unittest.mock import patch
 import raypipe
 from benchmarks.common import arguments, show, study_file
 from raypipe.config.study import parse_overrides
-from raypipe.execution import steps
+from raypipe.execution import jobs, steps
 from raypipe.execution.work import Work
 from raypipe.pipeline import runner
 
@@ -143,7 +143,7 @@ def tracing() -> Iterator[Trace]:
         return call
 
     with (
-        patch.object(runner, "InlineEngine", lambda *_: trace),
+        patch.object(jobs, "InlineEngine", lambda *_: trace),
         patch.object(runner, "_results", traced_results),
         patch.object(steps, "execute", traced_step),
         patch.object(Work, "map", named(Work.map)),

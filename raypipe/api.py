@@ -18,6 +18,7 @@ from raypipe.data.ingest import read_study
 from raypipe.embedding.interface import Embedded, Embedding
 from raypipe.errors import InputError, StorageError
 from raypipe.execution.steps import computation, ingestion
+from raypipe.execution.work import InlineEngine
 from raypipe.io import files, reference
 from raypipe.io.matrix import read_sample_table
 from raypipe.pipeline.planning import blank_summary, numbered_clustering, numbering_of
@@ -52,8 +53,8 @@ def check(study: StudySource, **overrides: Any) -> Check:
     Parameters
     ----------
     study
-        A study file, a cBioPortal folder, or a mapping of the same keys in which any table may be a
-        data frame.
+        A study file, a folder from cBioPortal or the GDC, or a mapping of the same keys in which
+        any table may be a data frame.
     overrides
         Keys of the study file, such as ``k=4`` or ``**{"pathme.evaluations": 12}``.
 
@@ -70,7 +71,7 @@ def check(study: StudySource, **overrides: Any) -> Check:
       40 samples...
     """
     study = load_study(study, overrides)
-    return read(study, hash_study(study)).check
+    return read(study, hash_study(study), InlineEngine()).check
 
 
 def fetch(study: StudySource | None = None, **overrides: Any) -> list[Path]:
@@ -107,8 +108,8 @@ def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) 
     Parameters
     ----------
     study
-        A study file, a cBioPortal folder, or a mapping of the same keys in which any table may be a
-        data frame.
+        A study file, a folder from cBioPortal or the GDC, or a mapping of the same keys in which
+        any table may be a data frame.
     out
         The folder or ``s3://`` prefix to write to.
     quiet
@@ -132,10 +133,8 @@ def run(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: Any) 
     claim = output.claim()
     loaded, remembered = load_overridden(study, overrides)
     require_usable(output, "run")
-    reading = read(loaded, hash_study(loaded))
-    console.print(str(reading.check))
     about = {"overrides": remembered, "study": name_of(study)}
-    return add_version("run", reading, about, output, claim, console)
+    return add_version("run", loaded, hash_study(loaded), about, output, claim, console)
 
 
 def cluster(
@@ -427,8 +426,8 @@ def refresh(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: A
     Parameters
     ----------
     study
-        A study file, a cBioPortal folder, or a mapping of the same keys in which any table may be a
-        data frame.
+        A study file, a folder from cBioPortal or the GDC, or a mapping of the same keys in which
+        any table may be a data frame.
     out
         The folder or ``s3://`` prefix to write to.
     quiet
@@ -461,10 +460,8 @@ def refresh(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: A
         and not Result(latest).summary.get("missing_references")
     ):
         return unchanged(latest, output, console)
-    reading = read(loaded, hashes)
-    console.print(str(reading.check))
     about = {"overrides": remembered, "study": name_of(study)}
-    return add_version("refresh", reading, about, output, claim, console)
+    return add_version("refresh", loaded, hashes, about, output, claim, console)
 
 
 def prune(run: Uri) -> Pruned:

@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Study = Annotated[str, typer.Argument(help="A study.yaml or a cBioPortal folder, here or on S3.")]
+Study = Annotated[str, typer.Argument(help="A study.yaml, or a cBioPortal or GDC folder.")]
 Run = Annotated[str, typer.Argument(help="The --out of an earlier run.")]
 Out = Annotated[str, typer.Option(help="A folder or an s3:// URI.", metavar="URI")]
 Set = Annotated[

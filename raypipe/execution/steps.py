@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from raypipe.config import PLACEMENT, ClusterSettings, Settings
+from raypipe.execution.jobs import INGEST, Here, Outcome
 from raypipe.execution.work import Engine, Progress, Work
 from raypipe.storage.artifacts import Artifact, checksum, fingerprint
-from raypipe.storage.encoding import Axes
 from raypipe.storage.location import Location
-from raypipe.storage.records import Findings, Parts, Record, field_types
+from raypipe.storage.records import Findings, Record, field_types
 
-INGEST = "ingest"
 _PACKAGE = Path(__file__).parents[1]
 _PLUMBING = ("raypipe.errors", "raypipe.execution", "raypipe.notes", "raypipe.storage")
 """Code that moves values about and computes none."""
@@ -58,25 +57,19 @@ class Stage(Generic[Inputs, Output]):
 
 @dataclass(frozen=True)
 class Step:
-    """One artifact of a plan: computed by a `stage`, `given` by the driver, or else finished."""
+    """One artifact of a plan: computed by a `stage`, `given` as it was read, or else finished."""
 
     name: str
     output: Artifact
     settings: Settings = field(default_factory=Settings)
     stage: Stage[Any, Any] | None = None
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
-    given: Parts | None = None
-    axes: Mapping[str, Axes] = field(default_factory=dict)
-
-
-Executor = Callable[[Step, Progress], None]
-"""Runs a step, here or in an actor."""
+    given: Outcome[Record] | None = None
 
 
 def ingestion(store: Location, name: str, record: Record) -> Step:
     """Return the step that stores `record` under the hash of its content."""
-    parts = record.to_parts()
-    return Step(INGEST, Artifact(store, name, fingerprint(parts)), given=parts, axes=record.axes())
+    return Step(INGEST, Artifact(store, name, fingerprint(record.to_parts())), given=Here(record))
 
 
 def computation(
@@ -96,7 +89,7 @@ def computation(
 
 def execute(step: Step, engine: Engine, progress: Progress) -> None:
     """Run the step, taking up whatever an earlier attempt finished."""
-    started, parts, axes, stage = time.perf_counter(), step.given, step.axes, step.stage
+    started, record, stage = time.perf_counter(), step.given() if step.given else None, step.stage
     provenance: dict[str, object] = {"inputs": {role: a.key for role, a in step.inputs.items()}}
     if stage is not None:
         # The memory setting decides how work is cut, and so which task has which position.
@@ -104,13 +97,13 @@ def execute(step: Step, engine: Engine, progress: Progress) -> None:
         kinds = field_types(stage.inputs)
         inputs = stage.inputs(**{role: a.load(kinds[role]) for role, a in step.inputs.items()})
         record = stage.run(inputs, step.settings, Work(engine, checkpoints, progress))
-        parts, axes = record.to_parts(), record.axes()
-        if undeclared := Findings.from_parts(parts).tables.keys() - stage.tables:
-            raise TypeError(f"The stage {stage.name} does not declare {sorted(undeclared)}")
         provenance |= {"settings": stage.reads(step.settings), "code": code_version(stage)}
-    if parts is not None:
+    if record is not None:
+        parts = record.to_parts()
+        if stage and (undeclared := Findings.from_parts(parts).tables.keys() - stage.tables):
+            raise TypeError(f"The stage {stage.name} does not declare {sorted(undeclared)}")
         provenance["seconds"] = round(time.perf_counter() - started, 3)
-        step.output.write(parts, provenance, axes)
+        step.output.write(parts, provenance, record.axes())
     elif not step.output.is_finished():  # An earlier version's, which no step can make again.
         raise step.output.damaged()
 

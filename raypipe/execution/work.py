@@ -1,7 +1,7 @@
 """How a stage spreads its work, without knowing whether Ray or a plain loop does it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -34,6 +34,10 @@ Receiver = Callable[[int, Any], None]
 
 Progress = Callable[[str, int, int], None]
 """Takes the name of a piece of work, and its finished and total items."""
+
+
+def unreported(name: str, done: int, total: int) -> None:
+    """The `Progress` of work that nobody watches."""
 
 
 @contextmanager
@@ -110,6 +114,9 @@ class Engine(Protocol):
     def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
         """Return what each function returns, running them at once if that can save time."""
 
+    def spread(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
+        """Like the built-in `map`, for items that are too large to hold all at once."""
+
 
 @dataclass(frozen=True)
 class InlineEngine:
@@ -133,6 +140,9 @@ class InlineEngine:
     def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
         return [function() for function in functions]
 
+    def spread(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
+        return map(function, items)
+
 
 @dataclass(frozen=True)
 class Work:
@@ -144,7 +154,7 @@ class Work:
 
     engine: Engine = field(default_factory=InlineEngine)
     checkpoints: Checkpoints | None = None
-    progress: Progress = lambda name, done, total: None
+    progress: Progress = unreported
     prefix: str = ""
 
     @property

@@ -1,10 +1,9 @@
 """The steps from a study to its subtypes, afresh or following an earlier version."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from raypipe.clustering import stage as cluster
 from raypipe.clustering.members import clusterer_name
@@ -16,7 +15,8 @@ from raypipe.embedding import stage as embed
 from raypipe.errors import InputError, StorageError
 from raypipe.evaluation import guided_search
 from raypipe.evaluation import stage as evaluate
-from raypipe.execution.steps import INGEST, Stage, Step, computation, ingestion
+from raypipe.execution.jobs import INGEST, Outcome
+from raypipe.execution.steps import Stage, Step, computation, ingestion
 from raypipe.explanation import stage as explain
 from raypipe.io import reference
 from raypipe.notes import note
@@ -31,19 +31,21 @@ from raypipe.storage.artifacts import Artifact, fingerprint
 from raypipe.storage.output import Output, Version
 from raypipe.storage.records import Findings, Record
 
+_DESCRIBING: list[Stage[Any, Any]] = [explain.STAGE, classify.STAGE, evaluate.STAGE]
+STAGES = [embed.STAGE, cluster.STAGE, *_DESCRIBING]
+"""Those of a first run."""
+
 _GIVEN = {"cohort", "partition", "signatures"}
-_ROUNDING = 1e-5
-"""Processors round a logarithm differently. Values as close as this are the same measurement."""
 
 
-def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Plan:
+def plan_study(source: Outcome[Reading], output: Output, earlier: Version | None) -> Plan:
     """Return the plan of a study.
 
     It keeps the embedding and clustering of `earlier` if their input and settings are the same,
     whichever release made them. A refit reuses its searches and numbers, and is compared with it.
     Without `earlier` the fit is a fresh one, which takes only its numbers from the output.
     """
-    planner = _Planner(reading, output, earlier)
+    planner = _Planner(reading := source(), output, earlier)
     planner.ingest()
     planner.discover()
     planner.describe()
@@ -65,8 +67,15 @@ def plan_study(reading: Reading, output: Output, earlier: Version | None) -> Pla
         "request": reading.hashes.request,
         **numbering_of(planner.steps["clustering"]),
     }
+    # The plan goes to the driver, and the assays stay where they were read.
+    if (cohort := planner.steps["cohort"]).given:
+        planner.steps["cohort"] = replace(cohort, given=partial(_cohort, source))
     steps, seconds = list(planner.steps.values()), reading.check.estimate.cpu_seconds
     return Plan("run", steps, settings, summary, record, cpu_seconds=seconds)
+
+
+def _cohort(source: Outcome[Reading]) -> Cohort:
+    return source().ingested.cohort
 
 
 def numbered_clustering(
@@ -100,8 +109,9 @@ def numbering_of(step: Step) -> dict[str, str]:
 
 def changes_nothing(plan: Plan, version: Version) -> bool:
     """Return whether `version` answers the plan's cohort, outcomes and settings already."""
-    keys = {step.output.stage: step.output.key for step in plan.steps}
-    now = next(step.given or {} for step in plan.steps if step.output.stage == "outcomes")
+    keys = plan.artifacts
+    given = next(step.given for step in plan.steps if step.output.stage == "outcomes")
+    now = given().to_parts() if given else {}
     then, ignored = version.artifact("outcomes"), {*PLACEMENT, "match"}
     return (
         all(keys.get(name) == version.record["artifacts"].get(name) for name in _GIVEN)
@@ -174,7 +184,7 @@ class _Planner:
 
     def _keep_the_fit_of_the_same_values(self, stored: Artifact) -> None:
         then, now = stored.load(Cohort), self.reading.ingested.cohort
-        if not _same_measurements(then, now):
+        if not now.has_measurements_of(then):
             return
         # Formats 1 and 2 describe the assays in fewer ways, and that alone is no change.
         older = (stored.manifest() or {})["format"] < 3
@@ -200,8 +210,7 @@ class _Planner:
             self.steps["clustering"] = step
 
     def describe(self) -> None:
-        stages: list[Stage[Any, Any]] = [explain.STAGE, classify.STAGE, evaluate.STAGE]
-        for stage in stages:
+        for stage in _DESCRIBING:
             self._compute(stage, self._made(*self.steps))
 
     def compare(self) -> None:
@@ -258,16 +267,3 @@ class _Planner:
     def _unchanged(self, *names: str) -> bool:
         keys = {name: artifact.key for name, artifact in self._made(*names).items()}
         return all(keys.get(name) == self.before.get(name) for name in names)
-
-
-def _same_measurements(then: Cohort, now: Cohort) -> bool:
-    skipped = ("values_", "variants_", "loci_", "aliases_")  # No fit reads the last three.
-
-    def layout(cohort: Cohort) -> str:
-        parts = {k: v for k, v in cohort.to_parts().items() if not k.startswith(skipped)}
-        return fingerprint(parts | {"assays": {n: a.kind for n, a in cohort.assays.items()}})
-
-    return layout(then) == layout(now) and all(
-        np.allclose(values, now.values[name], _ROUNDING, _ROUNDING, equal_nan=True)
-        for name, values in then.values.items()
-    )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from raypipe.data.samples import SampleIndex
-from raypipe.execution.steps import INGEST, Step, ingestion
+from raypipe.execution.jobs import INGEST
+from raypipe.execution.steps import Step, ingestion
 from raypipe.io.audit import Audit
 from raypipe.notes import SENTENCE, listing, note
 from raypipe.pipeline.changes import EarlierCalls

@@ -23,11 +23,12 @@ from raypipe.embedding.pathme.tasks import budget
 from raypipe.embedding.stage import METHODS, embedding
 from raypipe.errors import InputError
 from raypipe.evaluation import stage as evaluate
+from raypipe.execution.work import Engine
 from raypipe.io import files
 from raypipe.io.audit import Audit, InputFile
 from raypipe.storage.artifacts import fingerprint
 
-_PROCESS_BYTES = 0.4 * 2**30
+_PROCESS_BYTES, _BYTES_PER_SECOND = 0.4 * 2**30, 4e7
 
 
 class Estimate(NamedTuple):
@@ -152,7 +153,13 @@ class Reading:
     check: Check
 
 
-def read(study: Study, hashes: Hashes) -> Reading:
+def reading_seconds(hashes: Hashes) -> float:
+    """Return a low estimate of the CPU time that parsing the study's local files takes."""
+    sizes = (path.stat().st_size for file in hashes.files if (path := Path(file.name)).is_file())
+    return sum(sizes) / _BYTES_PER_SECOND
+
+
+def read(study: Study, hashes: Hashes, engine: Engine) -> Reading:
     """Ingest a study, or raise `InputError` for whatever would stop a later stage."""
     embedding(study.methods)  # An unknown method is refused before any file is read.
     ingested = read_study(
@@ -161,6 +168,8 @@ def read(study: Study, hashes: Hashes) -> Reading:
         needs_network=study.needs_network,
         may_lack=study.method == "auto" and len(study.methods) > 1,
         hashed=hashes.files,
+        spread=engine.spread,
+        together=engine.together,
     )
     cohort, outcomes = ingested.cohort, ingested.outcomes
     usable = [m for m in study.methods if cohort.pathways or not METHODS[m].NEEDS_PATHWAYS]

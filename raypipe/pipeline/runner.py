@@ -1,12 +1,11 @@
 """Carry out a plan: run the steps that are not finished, then publish their results."""
 
-import os
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -21,20 +20,19 @@ from rich.progress import (
 from raypipe.config import ClusterSettings, Settings
 from raypipe.errors import InputError, StorageError
 from raypipe.execution import steps, work
-from raypipe.execution.work import InlineEngine, one_thread, torch_device
+from raypipe.execution.jobs import INGEST, Outcome, Placement, answer
+from raypipe.execution.work import Engine
 from raypipe.notes import Note, as_json
 from raypipe.pipeline.result import Result
 from raypipe.reporting.source import Source
 from raypipe.storage.artifacts import fingerprint, library_versions
 from raypipe.storage.encoding import render
 from raypipe.storage.location import Location
-from raypipe.storage.output import Claim, Output
+from raypipe.storage.output import Claim, Output, Version
 from raypipe.storage.records import Findings, Stored
 from raypipe.storage.status import StatusWriter
 
-_RAY_START_SECONDS, _PARALLEL_SHARE = 20, 0.75
-"""What starting Ray and its workers costs, and the share of a run that then fans out as tasks."""
-
+_REPORT = "report"
 _NOT_RESULTS = {"cohort", "outcomes", "lines", "partition", "signatures", "technical"}
 _TITLES = {
     "embed": "Scoring the patients",
@@ -105,6 +103,11 @@ class Plan:
     claim: Claim | None = None
     cpu_seconds: float = 0
 
+    @property
+    def artifacts(self) -> dict[str, str]:
+        """The key of each artifact."""
+        return {step.output.stage: step.output.key for step in self.steps}
+
 
 def require_usable(output: Output, command: str) -> None:
     """Raise `InputError` if `command` may not write to `output`."""
@@ -116,99 +119,123 @@ def require_usable(output: Output, command: str) -> None:
     output.require_own_files()
 
 
-def carry_out(plan: Plan, output: Output, console: Console) -> Result:
+def carry_out(
+    plan: Plan, output: Output, console: Console, placement: Placement | None = None
+) -> Result:
     """Return the plan's result. If every step is finished, no engine is started."""
-    artifacts = {step.output.stage: step.output.key for step in plan.steps}
     shown = plan.settings.model_dump(mode="json", include={"figures", "title"})
-    name = fingerprint({"artifacts": artifacts, "summary": plan.summary, **plan.record, **shown})
+    about = {"artifacts": plan.artifacts, "summary": plan.summary, **plan.record, **shown}
+    name, check = fingerprint(about), partial(_require_unpruned, plan.claim, output)
     todo = [step for step in plan.steps if not step.output.is_finished()]
     with (
         StatusWriter(output.store, plan.command) as status,
-        _unless_pruned(plan, name, output) as check,
+        _unless_pruned(plan, name, output),
+        nullcontext(placement) if placement else Placement(plan.settings) as place,
     ):
         waiting = {step.name for step in todo}
         for step in plan.steps:
             status.update(step.name, state="waiting" if step.name in waiting else "reused")
-        if todo:
-            with _executor(todo, plan) as execute, progress_lines(console) as lines:
-                for stage, group in groupby(todo, key=lambda step: step.name):
-                    with tracked(stage, lines, status) as report:
-                        for step in group:
-                            check()
-                            execute(step, report)
+        with progress_lines(console) as lines:
+            track = partial(tracked, lines=lines, status=status)
+            _run_stages(todo, place, plan.cpu_seconds, track, check)
         version = output.version(name)
         if version is None or not version.is_whole():
-            settings = plan.settings.model_dump(mode="json", include=set(Settings.model_fields))
-            record = {"command": plan.command, "settings": settings, "artifacts": artifacts}
-            record = {**record, **plan.record}
-            results = _results(plan, output.store, record)
-            check()
-            version = output.save(name, *results)
+            stored = replace(plan, steps=[replace(step, given=None) for step in plan.steps])
+            version = answer(place.executor, _REPORT, partial(_save, stored, name, output))
         check()
         output.publish(version, plan.claim)
     return Result(version)
 
 
+def _is_stale(claim: Claim | None, output: Output) -> bool:
+    return claim is not None and claim.last_prune != output.last_prune()
+
+
+def _require_unpruned(claim: Claim | None, output: Output) -> None:
+    if _is_stale(claim, output):
+        raise StorageError(
+            f"{output.root.uri} was pruned after this command read its input, which may name "
+            "patients who have withdrawn. Nothing of it was kept. Run the command again."
+        )
+
+
 @contextmanager
-def _unless_pruned(plan: Plan, name: str, output: Output) -> Iterator[Callable[[], None]]:
-    """Yield a check that stops a command which read its input before the output was pruned.
+def _unless_pruned(plan: Plan, name: str, output: Output) -> Iterator[None]:
+    """Stop a command which read its input before the output was pruned.
 
     `prune` waits for live commands, but a suspended one looks dead. When it wakes, it holds the
     patients who were removed, so whatever it has written since is removed again.
     """
-
-    def is_stale() -> bool:
-        return plan.claim is not None and plan.claim.last_prune != output.last_prune()
-
-    def check() -> None:
-        if is_stale():
-            raise StorageError(
-                f"{output.root.uri} was pruned after this command read its input, which may name "
-                "patients who have withdrawn. Nothing of it was kept. Run the command again."
-            )
-
     try:
-        check()
-        yield check
+        _require_unpruned(plan.claim, output)
+        yield
     finally:
-        if is_stale():
+        if _is_stale(plan.claim, output):
             if name != output.current_name():
                 output.store.remove(f"versions/{name}")
             used = {pair for v in output.versions() for pair in v.record["artifacts"].items()}
             for artifact in (step.output for step in plan.steps):
                 if (artifact.stage, artifact.key) not in used:
                     output.store.remove(artifact.folder)
-            check()
+            _require_unpruned(plan.claim, output)
 
 
-def choose_engine(settings: ClusterSettings, cpu_seconds: float) -> str:
-    """Settle `engine: auto`: a cluster if there is one, else the faster of Ray and the loop."""
-    if settings.engine != "auto":
-        return settings.engine
-    ray = sys.modules.get("ray")
-    if os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized()):
-        return "ray"
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    cores = settings.workers or len(usable) or os.cpu_count() or 1
-    saved = cpu_seconds * _PARALLEL_SHARE * (1 - 1 / cores)
-    return "ray" if saved > _RAY_START_SECONDS else "inline"
+def _run_stages(
+    todo: Sequence[steps.Step],
+    place: Placement,
+    cpu_seconds: float,
+    track: Callable[[str], AbstractContextManager[work.Progress]],
+    check: Callable[[], None],
+) -> None:
+    """Start each stage as soon as its inputs are stored."""
+    waiting: dict[str, list[steps.Step]] = {}
+    for step in todo:
+        waiting.setdefault(step.name, []).append(step)
+    unfinished = dict(waiting)
+    running: dict[Outcome[None], tuple[str, ExitStack]] = {}
+
+    def is_ready(name: str) -> bool:
+        unmade = [step.output for group in unfinished.values() for step in group]
+        return not any(a in unmade for step in waiting[name] for a in step.inputs.values())
+
+    with ExitStack() as all_tracked:
+        while unfinished:
+            if ready := next(filter(is_ready, waiting), None):
+                # What has been read is stored from where it is, before any engine starts.
+                if any(step.stage for step in waiting[ready]):
+                    place.prepare(cpu_seconds, fits=True)
+                place.executor.expect(modules(step.stage for step in chain(*unfinished.values())))
+                tracking = all_tracked.enter_context(ExitStack())
+                job = partial(_execute, waiting.pop(ready), check)
+                outcome = place.executor.submit(ready, job, tracking.enter_context(track(ready)))
+                running[outcome] = ready, tracking
+            for outcome in place.executor.finished(list(running), wait=not ready):
+                outcome()
+                name, tracking = running.pop(outcome)
+                tracking.close()
+                del unfinished[name]
 
 
-def _executor(todo: Sequence[steps.Step], plan: Plan) -> AbstractContextManager[steps.Executor]:
-    if all(step.stage is None for step in todo):  # Storing parts needs neither Ray nor torch.
-        return nullcontext(lambda step, report: steps.execute(step, InlineEngine(), report))
-    if choose_engine(plan.settings, plan.cpu_seconds) == "inline":
-        return _inline(plan.settings)
-    from raypipe.execution.ray.actors import ray_executor
-
-    return ray_executor(todo, plan.settings)
+def modules(stages: Iterable[steps.Stage[Any, Any] | None]) -> dict[str, str]:
+    """Return what `Executor.expect` takes, for these stages and the report. None is ingestion."""
+    found = {s.name if s else INGEST: s.run.__module__ if s else __name__ for s in stages}
+    return found | {_REPORT: "raypipe.reporting.page"}
 
 
-@contextmanager
-def _inline(settings: ClusterSettings) -> Iterator[steps.Executor]:
-    engine = InlineEngine(torch_device(settings.device))
-    with one_thread():
-        yield lambda step, report: steps.execute(step, engine, report)
+def _execute(
+    group: Sequence[steps.Step], check: Callable[[], None], engine: Engine, report: work.Progress
+) -> None:
+    for step in group:
+        check()
+        steps.execute(step, engine, report)
+
+
+def _save(plan: Plan, name: str, output: Output, engine: Engine, _: work.Progress) -> Version:
+    settings = plan.settings.model_dump(mode="json", include=set(Settings.model_fields))
+    record = {"command": plan.command, "settings": settings, "artifacts": plan.artifacts}
+    results = _results(plan, output.store, {**record, **plan.record})
+    _require_unpruned(plan.claim, output)
+    return output.save(name, *results)
 
 
 def _results(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,11 +11,19 @@ from rich.console import Console
 from raypipe.config import PLACEMENT, Settings
 from raypipe.config.study import Study, load_study, study_content
 from raypipe.errors import InputError, StorageError
+from raypipe.execution.jobs import INGEST, Outcome, Placement, answer
 from raypipe.notes import listing
-from raypipe.pipeline.planning import changes_nothing, plan_study
-from raypipe.pipeline.reading import Reading, StudySource
+from raypipe.pipeline.planning import STAGES, changes_nothing, plan_study
+from raypipe.pipeline.reading import (
+    Hashes,
+    Reading,
+    StudySource,
+    read,
+    reading_seconds,
+    settings_of,
+)
 from raypipe.pipeline.result import Result
-from raypipe.pipeline.runner import Plan, carry_out
+from raypipe.pipeline.runner import Plan, carry_out, modules
 from raypipe.storage.artifacts import fingerprint
 from raypipe.storage.output import Claim, Output, Version
 from raypipe.storage.status import StatusWriter, read_status
@@ -98,42 +106,61 @@ _FIT = ("cohort", "embedding", "clustering")
 
 def add_version(
     command: str,
-    reading: Reading,
+    study: Study,
+    hashes: Hashes,
     about: Mapping[str, object],
     output: Output,
     claim: Claim,
     console: Console,
 ) -> Result:
-    """Return the study's result. If another command publishes first, plan again from that.
+    """Read the study and return its result. If another command publishes first, plan again.
 
     `about` goes into the version's record.
     """
     refreshing = command == "refresh"
-    while True:
-        latest = output.latest()
-        claim = claim._replace(follows=output.current_name())
-        if refreshing and latest and output.is_overtaken(claim):
-            console.print(
-                "A command that read its input later has finished first, and stays current."
-            )
-            return Result(latest)
-        plan = _plan(reading, output, latest, refreshing)
-        if (
-            refreshing
-            and latest
-            and changes_nothing(plan, latest)
-            and is_current_and_whole(latest, output)
-        ):
-            return unchanged(latest, output, console)
-        record = {**plan.record, **about}
-        result = carry_out(
-            replace(plan, command=command, record=record, claim=claim), output, console
-        )
-        if output.current_name() == result.version.name:
-            return result
-        if not refreshing and output.is_overtaken(claim):
-            console.print(f"A later run is current. This one is version {result.version.name}.")
-            return result
+    with Placement(settings_of(study)) as place:
+        reading = _start_reading(study, hashes, output.latest(), place)
+        console.print(answer(place.executor, INGEST, partial(_checked, reading)))
+        while True:
+            latest = output.latest()
+            claim = claim._replace(follows=output.current_name())
+            if refreshing and latest and output.is_overtaken(claim):
+                console.print(
+                    "A command that read its input later has finished first, and stays current."
+                )
+                return Result(latest)
+            planning = partial(_plan, reading, output, latest, refreshing)
+            plan = answer(place.executor, INGEST, planning)
+            if (
+                refreshing
+                and latest
+                and changes_nothing(plan, latest)
+                and is_current_and_whole(latest, output)
+            ):
+                return unchanged(latest, output, console)
+            plan = replace(plan, command=command, record={**plan.record, **about}, claim=claim)
+            result = carry_out(plan, output, console, place)
+            if output.current_name() == result.version.name:
+                return result
+            if not refreshing and output.is_overtaken(claim):
+                console.print(f"A later run is current. This one is version {result.version.name}.")
+                return result
+
+
+def _start_reading(
+    study: Study, hashes: Hashes, latest: Version | None, place: Placement
+) -> Outcome[Reading]:
+    # A request that has been answered before seldom leaves work that would repay starting Ray.
+    if latest is None or latest.record.get("request") != hashes.request:
+        place.prepare(reading_seconds(hashes), fits=False)
+    reading = place.executor.submit(INGEST, lambda engine, _: read(study, hashes, engine))
+    if latest is None:
+        place.executor.expect(modules([None, *STAGES]))
+    return reading
+
+
+def _checked(reading: Outcome[Reading], *_: object) -> str:
+    return str(reading().check)
 
 
 def is_current_and_whole(version: Version, output: Output) -> bool:
@@ -154,14 +181,17 @@ def unchanged(version: Version, output: Output, console: Console) -> Result:
     return Result(version)
 
 
-def _plan(reading: Reading, output: Output, latest: Version | None, refreshing: bool) -> Plan:
+def _plan(
+    source: Outcome[Reading], output: Output, latest: Version | None, refreshing: bool, *_: object
+) -> Plan:
     if latest is None:
-        return plan_study(reading, output, None)
+        return plan_study(source, output, None)
+    reading = source()
     refreshed = "changes" in latest.record["artifacts"]
     earlier = _last_whole_fit(latest, output) if refreshing or refreshed else None
     if earlier:
         _require_shared_patients(reading, earlier, output)
-    plan = plan_study(reading, output, earlier)
+    plan = plan_study(source, output, earlier)
     cohort = next(step.output for step in plan.steps if step.output.stage == "cohort")
     same_cohort = cohort == latest.artifact("cohort")
     if not refreshing and not same_cohort:

@@ -11,7 +11,7 @@ from raypipe.config import Settings
 from raypipe.embedding import stage as embed
 from raypipe.evaluation import stage as evaluate
 from raypipe.execution import steps
-from raypipe.pipeline.runner import choose_engine
+from raypipe.execution.jobs import choose_engine
 from raypipe.prediction import training as classify
 from raypipe.storage.location import Location
 

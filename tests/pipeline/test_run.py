@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import raypipe
-from raypipe.pipeline import runner
+from raypipe.execution import jobs
 from tests.support.processes import cli
 from tests.support.public_studies import study as real_study
 
@@ -189,7 +189,8 @@ def spoil(study, fault):
 def test_bad_input_is_refused_before_any_engine_starts(
     small_simulation, tmp_path, monkeypatch, fault, message
 ):
-    monkeypatch.setattr(runner, "_executor", lambda *_: pytest.fail("an engine was started"))
+    monkeypatch.setattr(jobs, "torch_device", lambda *_: pytest.fail("an engine was started"))
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
     with pytest.raises(raypipe.InputError, match=message):
         raypipe.run(spoil(small_simulation.study(), fault), tmp_path / "out")
     assert not (tmp_path / "out").exists()

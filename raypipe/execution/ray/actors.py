@@ -1,5 +1,6 @@
 """Start or join Ray, and run each stage in an actor that the driver watches."""
 
+import builtins
 import logging
 import os
 import secrets
@@ -7,8 +8,10 @@ import site
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import ClusterSettings
 from raypipe.errors import ClusterError, InputError
-from raypipe.execution import steps
+from raypipe.execution.jobs import INGEST, Job, Outcome
 from raypipe.execution.ray.tasks import (
     RayEngine,
     Watchdog,
@@ -30,13 +33,17 @@ from raypipe.execution.ray.tasks import (
     load_torch,
     ray_engine,
 )
-from raypipe.execution.work import ONE_THREAD, Progress
+from raypipe.execution.work import ONE_THREAD, Answer, Progress, unreported
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-_RESTARTS = 5
+_RESTARTS, _JOBS_AT_ONCE = 5, 16
 _POLL_SECONDS, _ANSWER_SECONDS = 0.25, 5
 _DISCOVERY = ("embed", "cluster")
-_STORAGE_VARIABLES = ("AWS_", "AZURE_", "CLOUDSDK_", "GCSFS_", "GOOGLE_", "HOME", "USERPROFILE")
+_OWN_VARIABLES = ("RAY_", "CUDA_")
+"""Those that Ray sets for each of its processes."""
+
+_Counts = dict[tuple[str, str], tuple[int, int]]
+"""By stage and piece of work, the finished and total items."""
 
 # Ray's two agents outlive a killed driver by a minute, in which they try to report its death.
 _CLEAN_UP = """
@@ -135,65 +142,139 @@ def _join(address: str) -> None:
 
 
 class StageActor:
-    """Hosts any stage. It keeps no state that matters: a restart resumes from the checkpoints."""
+    """Hosts any job. It keeps no state that matters: a restart resumes from the checkpoints."""
 
-    def __init__(self, variables: Mapping[str, str], fsspec_settings: Mapping[str, Any]) -> None:
-        """Reach storage as the driver does: with its home folder, variables and fsspec settings."""
-        confine_to_one_thread()
+    def __init__(self, folder: str, variables: Mapping[str, str], fsspec_settings: Any) -> None:
+        """Reach files as the driver does: from its folder, with its variables and settings."""
+        os.chdir(folder)
         os.environ.update(variables)
+        confine_to_one_thread()
+        _import_in_turn()
         fsspec.config.conf.update(fsspec_settings)  # fsspec read its own when it was imported.
-        self._progress: dict[str, dict[str, tuple[int, int]]] = {}
+        self._progress: _Counts = {}
 
-    def load(self, stages: Sequence[steps.Stage[Any, Any]]) -> None:
-        """Do nothing but receive the stages, which imports their code."""
+    def load(self, module: str) -> None:
+        """Import a stage's code before it is needed."""
+        __import__(module)
 
-    def execute(self, step: steps.Step, engine: RayEngine) -> dict[str, tuple[int, int]]:
-        """Run a step, and return its final progress."""
+    def execute(self, stage: str, job: Job[Answer], engine: RayEngine) -> Answer:
+        """Run a job."""
 
         def record(name: str, done: int, total: int) -> None:
-            self._progress.setdefault(step.name, {})[name] = (done, total)
+            self._progress[stage, name] = done, total
 
-        steps.execute(step, engine, record)
-        return self.progress(step.name)
+        return job(engine, record)
 
-    def progress(self, stage: str) -> dict[str, tuple[int, int]]:
+    def progress(self) -> _Counts:
         """Return the finished and total items of each piece of work so far."""
-        return dict(self._progress.get(stage, {}))
+        return dict(self._progress)
+
+
+def _import_in_turn() -> None:
+    """Two threads that import parts of one package at the same time can fail with a deadlock."""
+    lock, load = threading.RLock(), builtins.__import__
+
+    def locked(*arguments: Any, **options: Any) -> Any:
+        with lock:
+            return load(*arguments, **options)
+
+    builtins.__import__ = locked
+
+
+@dataclass(frozen=True)
+class _Remote:
+    """A `jobs.Outcome` in Ray's object store."""
+
+    reference: ray.ObjectRef
+
+    def __call__(self) -> Any:
+        try:
+            return ray.get(self.reference)
+        except RayError as error:
+            raise _original(error) from error
+
+
+class RayExecutor:
+    """The `jobs.Executor` of a cluster. An actor lives while one of its stages is expected."""
+
+    def __init__(self, engine: RayEngine) -> None:
+        self._engine = engine
+        self._watchdog = Watchdog(engine.stack_memory_mb, needs_gpu=engine.device == "cuda")
+        self._actors: dict[str, Any] = {}
+        self._expected: set[str] = set()
+        self._watched: dict[_Remote, tuple[str, Progress]] = {}
+        self._warming: list[ray.ObjectRef] = []
+
+    def expect(self, stages: Mapping[str, str]) -> None:
+        """Let actors and workers load their libraries now, while earlier stages run."""
+        for host in self._actors.keys() - map(_host, stages):
+            ray.kill(self._actors.pop(host))
+        for stage in (stage for stage in stages if stage not in self._expected):
+            self._actor(stage).load.remote(stages[stage])
+            if _host(stage) == "discovery" and self._engine.device == "cpu" and not self._warming:
+                cpus = int(ray.available_resources().get("CPU", 0))
+                self._warming = [load_torch.remote() for _ in range(cpus)]
+        self._expected = set(stages)
+
+    def submit(
+        self, stage: str, job: Job[Answer], progress: Progress = unreported
+    ) -> Outcome[Answer]:
+        """Send a job to its stage's actor."""
+        # Every second of a restart uses up a retry, so only the restarts are limited.
+        execute = self._actor(stage).execute.options(max_task_retries=-1)
+        outcome = _Remote(execute.remote(stage, job, self._engine))
+        self._watched[outcome] = stage, progress
+        return outcome
+
+    def finished(self, outcomes: Sequence[Any], *, wait: bool) -> list[Outcome[Any]]:
+        """Relay progress, and give up if the cluster has no node for the work."""
+        by_reference = {outcome.reference: outcome for outcome in outcomes}
+        while True:
+            ready, _ = ray.wait(list(by_reference), timeout=_POLL_SECONDS * wait, fetch_local=False)
+            if not ready and not wait:
+                return []
+            self._relay([self._watched[outcome] for outcome in outcomes])
+            if ready:
+                return [by_reference[reference] for reference in ready]
+            self._watchdog.check()
+
+    def close(self) -> None:
+        """End the actors, and with them whatever they still have running."""
+        for actor in self._actors.values():
+            ray.kill(actor)
+        for future in self._warming:
+            ray.cancel(future)
+
+    def _actor(self, stage: str) -> Any:
+        if (host := _host(stage)) not in self._actors:
+            self._actors[host] = start_actor()
+        return self._actors[host]
+
+    def _relay(self, watched: Sequence[tuple[str, Progress]]) -> None:
+        progress = {stage: report for stage, report in watched if report is not unreported}
+        for host in set(map(_host, progress)):
+            with suppress(RayError):  # The actor may be starting or restarting.
+                counts = ray.get(self._actors[host].progress.remote(), timeout=_ANSWER_SECONDS)
+                for (stage, name), (done, total) in counts.items():
+                    progress.get(stage, unreported)(name, done, total)
 
 
 @contextmanager
-def ray_executor(todo: Sequence[steps.Step], settings: ClusterSettings) -> Iterator[steps.Executor]:
-    """Yield a function that runs each step of `todo`, in order, in an actor."""
-    with ray_session(settings.workers), ray_engine(settings) as engine:
-        watchdog = Watchdog(settings.stack_memory_mb, needs_gpu=engine.device == "cuda")
-        last = {_host(step): step for step in todo}
-        # Actors and workers load their libraries now, while the first steps run.
-        actors = {host: start_actor() for host in last}
-        for host, actor in actors.items():
-            actor.load.remote([step.stage for step in todo if _host(step) == host])
-        cpus = int(ray.available_resources().get("CPU", 0))
-        needs_torch = "discovery" in actors and engine.device == "cpu"
-        warming = [load_torch.remote() for _ in range(cpus * needs_torch)]
-
-        def execute(step: steps.Step, progress: Progress) -> None:
-            _watch(actors[_host(step)], step, engine, progress, watchdog)
-            if step is last[_host(step)]:
-                ray.kill(actors.pop(_host(step)))
-
-        try:
-            yield execute
-        finally:
-            for actor in actors.values():
-                ray.kill(actor)
-            for future in warming:
-                ray.cancel(future)
+def ray_executor(settings: ClusterSettings) -> Iterator[RayExecutor]:
+    """Yield the executor of a command, on the cluster or on a Ray of its own."""
+    with (
+        ray_session(settings.workers),
+        ray_engine(settings) as engine,
+        closing(RayExecutor(engine)) as executor,
+    ):
+        yield executor
 
 
-def _host(step: steps.Step) -> str:
-    """Name a step's actor. Stages share one, as loading libraries can take longer than they do."""
-    if step.name == steps.INGEST:
-        return step.name
-    return "discovery" if step.name in _DISCOVERY else "evaluation"
+def _host(stage: str) -> str:
+    """Name a stage's actor. Stages share one, as loading libraries can take longer than they do."""
+    if stage == INGEST:
+        return stage
+    return "discovery" if stage in _DISCOVERY else "evaluation"
 
 
 def start_actor() -> Any:
@@ -201,35 +282,14 @@ def start_actor() -> Any:
     # Only these actors touch storage. On the driver's node they see its disk, outlive any spot
     # worker, and get its credentials as an argument, which Ray neither logs nor shows.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    variables = {k: v for k, v in os.environ.items() if k.startswith(_STORAGE_VARIABLES)}
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(_OWN_VARIABLES)}
     options = ray.remote(StageActor).options(
         num_cpus=0,
-        max_concurrency=2,
+        max_concurrency=_JOBS_AT_ONCE,
         max_restarts=_RESTARTS,
         scheduling_strategy=here,
     )
-    return options.remote(variables, fsspec.config.conf)
-
-
-def _watch(
-    actor: Any, step: steps.Step, engine: RayEngine, progress: Progress, watchdog: Watchdog
-) -> None:
-    # Every second of a restart uses up a retry, so only the restarts are limited.
-    outcome = actor.execute.options(max_task_retries=-1).remote(step, engine)
-    while not ray.wait([outcome], timeout=_POLL_SECONDS)[0]:
-        with suppress(RayError):  # The actor may be starting or restarting.
-            counts = ray.get(actor.progress.remote(step.name), timeout=_ANSWER_SECONDS)
-            _relay(counts, progress)
-        watchdog.check()
-    try:
-        _relay(ray.get(outcome), progress)
-    except RayError as error:
-        raise _original(error) from error
-
-
-def _relay(counts: Mapping[str, tuple[int, int]], progress: Progress) -> None:
-    for name, (done, total) in counts.items():
-        progress(name, done, total)
+    return options.remote(str(Path.cwd()), variables, fsspec.config.conf)
 
 
 def _original(error: BaseException) -> BaseException:

@@ -3,16 +3,17 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from threadpoolctl import threadpool_limits
 
 from raypipe.config import ClusterSettings
@@ -20,6 +21,7 @@ from raypipe.errors import ClusterError
 from raypipe.execution.work import (
     ONE_THREAD,
     Answer,
+    Item,
     Receiver,
     RoundTask,
     Search,
@@ -31,6 +33,7 @@ from raypipe.execution.work import (
 # How long a run goes on with no node that can take its tasks, in seconds.
 _REFUSED_BY_AUTOSCALER, _NODES_LOST, _NODES_STARTING = 30, 300, 1800
 _WINDOW = 4096  # Pending tasks are all that an autoscaler sees, so this suits the largest cluster.
+_MOST_AHEAD = 64  # Of the blocks of a file, each of which waits in memory.
 _RETRIES = 10  # Of a task whose worker or node died. An exception is never retried.
 _GPUS_ASKED_OF_AUTOSCALER, _GPU_START_SECONDS = 8, 120
 
@@ -113,6 +116,23 @@ def raypipe_task(job: tuple[Task, Any], item: Any) -> object:
     return task(shared, item, "cpu")
 
 
+@cache
+def _task_taking(megabytes: int) -> Any:
+    return raypipe_task.options(num_cpus=1, memory=megabytes << 20)
+
+
+def _plain(function: Callable[[Item], Answer], item: Item, device: str) -> Answer:
+    return function(item)
+
+
+def _own_copy(reference: ray.ObjectRef) -> Any:
+    """Return a result that can be changed in place, or raise the very error of its task."""
+    try:
+        return deepcopy(ray.get(reference))
+    except RayTaskError as error:
+        raise error.cause from None
+
+
 @ray.remote(num_cpus=1, max_retries=0)
 def load_torch() -> None:
     """Make a worker ready for stacks."""
@@ -168,14 +188,31 @@ class RayEngine:
         with ThreadPoolExecutor(max(1, len(functions))) as pool:
             return [call.result() for call in [pool.submit(one) for one in functions]]
 
+    def spread(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
+        """Run the items as tasks, only as far ahead of their use as keeps the cluster busy."""
+        job, running = ray.put((_plain, function)), deque[ray.ObjectRef]()
+        ahead = min(_MOST_AHEAD, 2 + 2 * int(ray.cluster_resources().get("CPU", 0)))
+        try:
+            for item in items:
+                running.append(self._submit(job, item))
+                if len(running) == ahead:
+                    yield _own_copy(running.popleft())
+            while running:
+                yield _own_copy(running.popleft())
+        finally:
+            for future in running:
+                ray.cancel(future)
+
+    def _submit(self, job: ray.ObjectRef, item: Any) -> ray.ObjectRef:
+        return _task_taking(self.stack_memory_mb).remote(job, item)
+
     def _on_cpus(self, job: ray.ObjectRef, items: Mapping[int, Any], receive: Receiver) -> None:
-        task = raypipe_task.options(num_cpus=1, memory=self.stack_memory_mb << 20)
         queue, running = deque(items), dict[ray.ObjectRef, int]()
         try:
             while queue or running:
                 while queue and len(running) < _WINDOW:
                     position = queue.popleft()
-                    running[task.remote(job, items[position])] = position
+                    running[self._submit(job, items[position])] = position
                 (finished,), _ = ray.wait(list(running))
                 receive(running.pop(finished), ray.get(finished))
         finally:
