@@ -18,7 +18,6 @@ from raypipe.data.ingest import read_study
 from raypipe.embedding.interface import Embedded, Embedding
 from raypipe.errors import InputError, StorageError
 from raypipe.execution.steps import computation, ingestion
-from raypipe.execution.work import InlineEngine
 from raypipe.io import files, reference
 from raypipe.io.matrix import read_sample_table
 from raypipe.pipeline.planning import blank_summary, numbered_clustering, numbering_of
@@ -71,7 +70,7 @@ def check(study: StudySource, **overrides: Any) -> Check:
       40 samples...
     """
     study = load_study(study, overrides)
-    return read(study, hash_study(study), InlineEngine()).check
+    return read(study, hash_study(study)).check
 
 
 def fetch(study: StudySource | None = None, **overrides: Any) -> list[Path]:

@@ -32,7 +32,7 @@ from raypipe.storage.output import Output, Version
 from raypipe.storage.records import Findings, Record
 
 _DESCRIBING: list[Stage[Any, Any]] = [explain.STAGE, classify.STAGE, evaluate.STAGE]
-STAGES = [embed.STAGE, cluster.STAGE, *_DESCRIBING]
+STAGES: list[Stage[Any, Any]] = [embed.STAGE, cluster.STAGE, *_DESCRIBING]
 """Those of a first run."""
 
 _GIVEN = {"cohort", "partition", "signatures"}

@@ -23,7 +23,7 @@ from raypipe.embedding.pathme.tasks import budget
 from raypipe.embedding.stage import METHODS, embedding
 from raypipe.errors import InputError
 from raypipe.evaluation import stage as evaluate
-from raypipe.execution.work import Engine
+from raypipe.execution.work import Engine, InlineEngine
 from raypipe.io import files
 from raypipe.io.audit import Audit, InputFile
 from raypipe.storage.artifacts import fingerprint
@@ -159,9 +159,10 @@ def reading_seconds(hashes: Hashes) -> float:
     return sum(sizes) / _BYTES_PER_SECOND
 
 
-def read(study: Study, hashes: Hashes, engine: Engine) -> Reading:
+def read(study: Study, hashes: Hashes, engine: Engine | None = None) -> Reading:
     """Ingest a study, or raise `InputError` for whatever would stop a later stage."""
     embedding(study.methods)  # An unknown method is refused before any file is read.
+    engine = engine or InlineEngine()
     ingested = read_study(
         study,
         needs_pathways=any(METHODS[name].NEEDS_PATHWAYS for name in study.methods),
