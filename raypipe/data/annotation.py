@@ -101,7 +101,19 @@ def undo_dates(names: pd.Series) -> pd.Series:
 def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
     """Return identifiers in standard form, as far as that needs no table."""
     codes, distinct = pd.factorize(np.asarray(names, object))
-    typed = pc.utf8_trim_whitespace(pa.array(distinct, pa.string()))
+    text = pa.array(distinct, pa.string())
+    # Most are plain symbols or IDs already.
+    plain = pc.and_(pc.ascii_is_alnum(text), pc.equal(text, pc.ascii_upper(text)))
+    odd = ~np.asarray(pc.and_not(plain, pc.match_substring(text, "ORF")))
+    genes = pd.Series(distinct, dtype=object)
+    if odd.any():
+        genes[odd] = _respell(pc.utf8_trim_whitespace(text.filter(odd))).to_numpy()
+    renamed = genes.isin(_RENAMED)
+    genes[renamed] = genes[renamed].map(_RENAMED)
+    return pd.Series(genes.to_numpy()[codes], dtype=object)
+
+
+def _respell(typed: pa.Array) -> pd.Series:
     text = pc.utf8_upper(pc.utf8_normalize(typed, "NFKC"))
     for pattern, replacement in _RESPELLINGS:
         text = pc.replace_substring_regex(text, pattern, replacement)
@@ -111,9 +123,7 @@ def spell(names: Sequence[str] | pd.Index | pd.Series) -> pd.Series:
     foreign = ~matching(text, r"^[A-Za-z0-9.@-]*$")
     genes[foreign] = typed.filter(foreign).to_pandas().str.normalize("NFC").to_numpy()
     genes[dates.index] = dates
-    renamed = genes.isin(_RENAMED)
-    genes[renamed] = genes[renamed].map(_RENAMED)
-    return pd.Series(genes.to_numpy()[codes], dtype=object)
+    return genes
 
 
 def plain_chromosome(names: pd.Series) -> pd.Series:
@@ -179,7 +189,13 @@ class GeneIndex:
         In a pair such as ``TP53|7157`` or ``ENSG00000141510_TP53``, or with `second` names, the
         other ID serves where the first is unknown.
         """
-        typed = self._with_bars(pd.Series(np.asarray(names, object), dtype=object))
+        if second is not None:
+            return self._resolve(np.asarray(names, object), second)
+        codes, distinct = pd.factorize(np.asarray(names, object), use_na_sentinel=False)
+        return pd.Series(self._resolve(distinct, None).to_numpy()[codes], dtype=object)
+
+    def _resolve(self, names: np.ndarray, second: pd.Index | None) -> pd.Series:
+        typed = self._with_bars(pd.Series(names, dtype=object))
         other = pd.Series("" if second is None else second.to_numpy(), typed.index, object)
         paired = matching(pa.array(typed, pa.string()), r"\|")
         if paired.any():
@@ -285,7 +301,8 @@ def mirna_keys(names: pd.Series) -> pd.Series:
 
 def probe_keys(names: pd.Series) -> pd.Series:
     """Return cg00000029 for cg00000029_TC21, as EPIC v2 calls one of that CpG's probes."""
-    return names.str.replace(_DESIGN_SUFFIX, "", regex=True)
+    suffixed = matching(pa.array(names, pa.string()), _DESIGN_SUFFIX)
+    return names.mask(suffixed, names[suffixed].str.replace(_DESIGN_SUFFIX, "", regex=True))
 
 
 def _array_of(probes: pd.Series) -> str | None:
@@ -324,7 +341,7 @@ def _read_genes(source: Source) -> pd.DataFrame:
         genes = _read(source, _GENES, ["symbol"])
         if "entrez" in genes:
             ids = to_numbers(genes["entrez"], files.describe(source))
-            genes["entrez"] = as_text(pd.Series(ids)).to_pylist()
+            genes["entrez"] = as_text(pd.Series(ids)).to_pandas()
         return genes
     names = {0: "chr", 2: "type", 3: "start", 4: "end", 8: "about"}
     with files.open_text(source) as stream:
@@ -411,14 +428,14 @@ class Annotation:
         table = pd.concat(_read(file, _TARGETS, ["mirna", "gene"]) for file in found)
         table = table.fillna("") if "support" in table else table.assign(support="")
         refuted = matching(pa.array(table["support"], pa.string()), _REFUTED)
-        species = table["mirna"].str[:4].str.lower()
-        foreign = (species != "hsa-") & (species != "let-") & (species != "mir-")
-        foreign &= (species.str[3:] == "-") & (species == "hsa-").any()
-        if (unused := refuted | foreign).any():
-            self._audit.note("Pathways", note("targets_left_out", n=unused.sum()))
-        table = table.loc[~unused, ["mirna", "gene"]]
         codes, names = pd.factorize(table["mirna"])
-        return table.assign(mirna=mirna_keys(pd.Series(names)).to_numpy()[codes])
+        species = names.str[:4].str.lower()
+        foreign = ~species.isin(["hsa-", "let-", "mir-"])
+        foreign &= (species.str[3:] == "-") & (species == "hsa-").any()
+        if (unused := refuted | foreign[codes]).any():
+            self._audit.note("Pathways", note("targets_left_out", n=unused.sum()))
+        keys = mirna_keys(pd.Series(names)).to_numpy()
+        return table[["mirna", "gene"]].assign(mirna=keys[codes])[~unused]
 
     def network(self) -> pd.DataFrame:
         """Return each edge of the protein network once, sorted."""

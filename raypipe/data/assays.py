@@ -27,6 +27,7 @@ from raypipe.errors import InputError
 from raypipe.io import spill
 from raypipe.io.audit import Audit
 from raypipe.io.matrix import Matrix
+from raypipe.io.parallel import Spread
 from raypipe.io.spill import Values
 from raypipe.notes import listing, note
 from raypipe.stats.matching import equal_rows
@@ -121,7 +122,7 @@ class Transformed:
 
 
 def transform_assay(
-    raw: RawAssay, inputs: Inputs, batches: pd.Series | None, audit: Audit
+    raw: RawAssay, inputs: Inputs, batches: pd.Series | None, audit: Audit, spread: Spread = map
 ) -> Transformed:
     """Transform the values in place, and keep at most `max_features` of them."""
     spec, features, values = inputs.assays[raw.name], raw.features, raw.values
@@ -144,7 +145,7 @@ def transform_assay(
     faults = _faults(values, recipe)  # Normalising makes a constant feature vary.
     if spec.normalize != "none":
         faults["detected mostly in the deeper samples"] = faint_features(values, spec.kind, recipe)
-    recipe.apply_in_place(values)
+    recipe.apply_in_place(values, spread)
     if cut:
         usable = ~np.logical_or.reduce(list(faults.values()))
         variance = moments(cast(np.ndarray, values)).variance  # It reads only blocks of rows.

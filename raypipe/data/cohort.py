@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 from raypipe.config.kinds import KINDS, AssayKind
 from raypipe.data.transforms import BatchEffects, Recipe
 from raypipe.io.spill import blocks
-from raypipe.storage.artifacts import fingerprint
+from raypipe.storage.artifacts import StoredMatrix, StoredParts, fingerprint
 from raypipe.storage.encoding import Axes
 from raypipe.storage.records import Parts, Record, Stored
 
@@ -73,10 +74,34 @@ class Assay:
         """What its kind of assay is."""
         return KINDS[self.kind]
 
-    @property
+    @cached_property
     def measured(self) -> np.ndarray:
-        """Whether each sample has this assay."""
-        return ~np.isnan(self.values).all(axis=1)
+        """Whether each sample has this assay. A stored assay knows without its values."""
+        measured = ~np.isnan(self.values[:, :1]).all(axis=1)
+        measured[~measured] = ~np.isnan(self.values[~measured]).all(axis=1)
+        return measured
+
+    def take(self, columns: np.ndarray) -> np.ndarray:
+        """Return ``values[:, columns]``. A stored assay fetches only the blocks that hold them."""
+        values = vars(self)["values"]
+        return values.take(columns) if isinstance(values, StoredMatrix) else values[:, columns]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"values": self.values}  # Workers share one copy, and read no storage.
+
+
+class _Values:
+    """Lets `Assay.values` be given as a `StoredMatrix`, which is fetched when it is first read."""
+
+    def __get__(self, assay: Assay | None, owner: type) -> Any:
+        values = self if assay is None else vars(assay)["values"]
+        return values.whole() if isinstance(values, StoredMatrix) else values
+
+    def __set__(self, assay: Assay, values: np.ndarray | StoredMatrix) -> None:
+        vars(assay)["values"] = values
+
+
+Assay.values = _Values()  # type: ignore[assignment, misc]
 
 
 @dataclass(frozen=True)
@@ -159,6 +184,7 @@ class Cohort(Record):
                 }
             )
             parts[f"values_{i}"] = assay.values
+            parts[f"measured_{i}"] = assay.measured
             parts[f"genes_{i}"] = assay.genes
             parts[f"features_{i}"] = pd.DataFrame(
                 {"feature": assay.features, "discovery": assay.discovery}
@@ -181,17 +207,18 @@ class Cohort(Record):
 
     @classmethod
     def from_parts(cls, parts: Stored) -> Self:
-        """Invert `to_parts`."""
+        """Invert `to_parts`. Stored values are left where they are until they are read."""
         assays = {}
+        matrices: Stored = parts.matrices if isinstance(parts, StoredParts) else {}
         for i, about in enumerate(parts["assays"]):
             features, batch = parts[f"features_{i}"], None
             if about["batches"]:
                 gain, shift = parts[f"batch_gain_{i}"], parts[f"batch_shift_{i}"]
                 batch = BatchEffects(about["batches"], gain, shift)
-            assays[about["name"]] = Assay(
+            assays[about["name"]] = assay = Assay(
                 kind=about["kind"],
                 features=features["feature"].tolist(),
-                values=parts[f"values_{i}"],
+                values=matrices.get(f"values_{i}") or parts[f"values_{i}"],
                 discovery=features["discovery"].to_numpy(bool),
                 genes=parts[f"genes_{i}"],
                 transform=about["transform"],
@@ -202,6 +229,8 @@ class Cohort(Record):
                 loci=parts.get(f"loci_{i}"),
                 aliases=dict(parts[f"aliases_{i}"].to_numpy()) if f"aliases_{i}" in parts else {},
             )
+            if f"measured_{i}" in parts:
+                vars(assay)["measured"] = parts[f"measured_{i}"]
         pathways: dict[str, dict[str, np.ndarray]] = {}
         start = 0
         for pathway, name, length in parts["pathways"]:

@@ -10,7 +10,7 @@ from raypipe.config.kinds import KINDS, Naming
 from raypipe.config.study import Inputs
 from raypipe.data import pathways, selection
 from raypipe.data.annotation import Annotation, GeneIndex, namespace, spell
-from raypipe.data.assays import finish_assay, raw_assay, transform_assay
+from raypipe.data.assays import Transformed, finish_assay, raw_assay, transform_assay
 from raypipe.data.checks import CheckedAssay, check_samples
 from raypipe.data.clinical import Clinical
 from raypipe.data.cohort import Assay, Cohort, GivenClusters, Outcomes, Signatures
@@ -29,7 +29,7 @@ from raypipe.errors import InputError
 from raypipe.io import reference
 from raypipe.io.audit import Audit, InputFile
 from raypipe.io.matrix import Matrix
-from raypipe.io.parallel import Spread, Together, in_turn
+from raypipe.io.parallel import Spread, Together, each, in_turn
 from raypipe.notes import listing, note
 
 DEFAULT_GENE_SETS = "pid"
@@ -120,7 +120,7 @@ class _Ingestion:
         sets = self._read_assays_and_gene_sets()
         self._mask_unmeasured()
         columns, table = selection.match_samples(
-            study, self.matrices, self.clinical, audit, self._narrow
+            study, self.matrices, self.clinical, audit, self._narrow, together=self.together
         )
         self.matrices, table = without_clinical_features(
             study, self.matrices, columns, self.clinical, table, self.known_genes, audit
@@ -133,9 +133,8 @@ class _Ingestion:
             for name, matrix in self.matrices.items()
         }
         self._require_gene_table(sets, what)
-        checked = {
-            name: self._build(name, what[name], columns[name], samples, batches) for name in columns
-        }
+        with audit.divided(columns) as audits:
+            checked = self._build(what, columns, samples, batches, audits)
         network = self.annotation.network() if self.needs_network else None
         lacking = reference.missing(audit)
         # Published gene sets bring HGNC's table with them.
@@ -159,7 +158,7 @@ class _Ingestion:
                 raise
             members, gene_sets = {}, {}
             audit.warnings.append(note("no_pathway_scores", cause=str(error)))
-        check_samples(checked, samples, audit)
+        check_samples(checked, samples, audit, self.together)
         check_sex(checked, recorded_sex(table), audit)
         cohort = Cohort(samples.tolist(), assays, members, gene_sets, network)
         audit.sample_assays = cohort.sample_assays
@@ -236,34 +235,55 @@ class _Ingestion:
 
     def _build(
         self,
-        name: str,
-        what: Naming,
-        columns: pd.Series,
+        what: dict[str, Naming],
+        columns: dict[str, pd.Series],
         samples: pd.Index,
         batches: pd.Series | None,
-    ) -> CheckedAssay:
-        study, audit = self.study, self.audit
-        spec, matrix = study.assays[name], self.matrices.pop(name)
-        traits, genes = KINDS[spec.kind], self.annotation.genes
-        names = name_rows(name, spec, matrix, what, self.annotation, audit)
-        raw = raw_assay(name, study, matrix, names, columns)
-        typed, known = matrix.rows, matrix.loci if isinstance(matrix, SegmentMatrix) else None
-        variants = None
-        if isinstance(matrix, VariantMatrix):
-            variants = cohort_variants(matrix, names, columns, raw.features)
-        del matrix  # The raw values may take as much memory as all the rest.
-        data = transform_assay(raw, study, batches, audit)
-        del raw
-        links = link_genes(data.features, what, self.annotation, needed=self.needs_pathways)
-        assay = replace(
-            finish_assay(name, study, data, links, samples.isin(columns.index), batches, audit),
-            variants=variants,
-            territory=spec.territory,
-            loci=locate(data.features, genes, known) if traits.segmented else None,
-            aliases=aliases(typed, names, data.features, genes) if what == "gene" else {},
-        )
-        placed = links.placed or traits.binary
-        return CheckedAssay(assay, samples.get_indexer(columns.index), links.sex, placed)
+        audits: dict[str, Audit],
+    ) -> dict[str, CheckedAssay]:
+        """Work on all assays at once, but in turn wherever the annotation may fetch a table."""
+        study, annotation = self.study, self.annotation
+        typed = {name: matrix.rows for name, matrix in self.matrices.items()}
+        names = {
+            name: name_rows(name, study.assays[name], matrix, what[name], annotation, audits[name])
+            for name, matrix in self.matrices.items()
+        }
+        loci, variants = {}, {}
+
+        def transform(name: str) -> Transformed:
+            matrix = self.matrices.pop(name)
+            raw = raw_assay(name, study, matrix, names[name], columns[name])
+            if isinstance(matrix, SegmentMatrix):
+                loci[name] = matrix.loci
+            if isinstance(matrix, VariantMatrix):
+                variants[name] = cohort_variants(matrix, names[name], columns[name], raw.features)
+            del matrix  # The raw values may take as much memory as all the rest.
+            return transform_assay(raw, study, batches, audits[name], self.spread)
+
+        def finish(name: str) -> CheckedAssay:
+            spec, own, genes = study.assays[name], data.pop(name), annotation.genes
+            traits, order = KINDS[spec.kind], columns[name].index
+            by_gene = what[name] == "gene"
+            assay = replace(
+                finish_assay(
+                    name, study, own, links[name], samples.isin(order), batches, audits[name]
+                ),
+                variants=variants.get(name),
+                territory=spec.territory,
+                loci=locate(own.features, genes, loci.get(name)) if traits.segmented else None,
+                aliases=aliases(typed[name], names[name], own.features, genes) if by_gene else {},
+            )
+            placed = links[name].placed or traits.binary
+            return CheckedAssay(assay, samples.get_indexer(order), links[name].sex, placed)
+
+        data = each(self.together, transform, columns)
+        links = {
+            name: link_genes(
+                data[name].features, what[name], annotation, needed=self.needs_pathways
+            )
+            for name in columns
+        }
+        return each(self.together, finish, columns)
 
     def _placed(self, name: str, item: CheckedAssay, genes: GeneIndex) -> CheckedAssay:
         """Give genes their chromosomes from a table that came too late to rename them."""

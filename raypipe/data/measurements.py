@@ -135,8 +135,9 @@ def sample_columns(
     """
     if matrix.measure_chosen:
         return pd.Series(matrix.columns)
-    table = pd.DataFrame(map(split_header, matrix.columns), columns=["stem", "measure"])
-    table["typed"] = matrix.columns
+    table = pd.DataFrame({"stem": matrix.columns, "measure": "", "typed": matrix.columns})
+    if (worded := matching(pa.array(matrix.columns, pa.string()), _ANY)).any():
+        table.loc[worded, ["stem", "measure"]] = list(map(split_header, matrix.columns[worded]))
     table["known"] = loose_keys(matrix.columns).isin(known)
     # Two columns that the study knows as samples are not two measures of one.
     apart = table["known"].groupby(table["stem"]).transform("sum") > 1
@@ -241,17 +242,21 @@ def _named_measure(name: str, measure: str, table: pd.DataFrame, source: str) ->
     return table.assign(stem=stems)[stems != table["typed"]]
 
 
+def _is(texts: pd.Series, pattern: str) -> pd.Series:
+    return pd.Series(matching(pa.array(texts, pa.string()), f"^({pattern})$"), texts.index)
+
+
 def _is_about_features(table: pd.DataFrame) -> pd.Series:
     """Tell which headers describe or summarise the features, or name a control."""
     keys = table["typed"].map(label_key)
-    found = keys.str.fullmatch(ANNOTATION) | keys.isin(FEATURE_HEADERS)
+    found = _is(keys, ANNOTATION) | keys.isin(FEATURE_HEADERS)
     numbered, measured = table["typed"].str.contains(r"\d"), table["measure"] != ""
     if numbered[~found].mean() > 0.5:  # Among names without numbers, SD may be someone's initials.
-        found |= keys.str.fullmatch(_SUMMARY) & (~numbered | keys.str.contains("log2"))
+        found |= _is(keys, _SUMMARY) & (~numbered | _is(keys, ".*log2.*"))
         if (share := measured[~found].mean()) > 0.5:
             shapes = table["stem"].str.replace(r"[^\W_]+", "a", regex=True)
             found |= ~measured & (~numbered | ((share > 0.9) & ~shapes.isin(shapes[measured])))
-    controls = keys.str.fullmatch(_CONTROL) | table["stem"].map(label_key).str.fullmatch(_CONTROL)
+    controls = _is(keys, _CONTROL) | _is(table["stem"].map(label_key), _CONTROL)
     found |= controls & (controls.mean() < 0.25)
     return found
 
@@ -354,7 +359,9 @@ def _is_one_table(
 
 
 def _numbers(column: pd.Series) -> pd.Series:
-    return pd.to_numeric(column.astype(str).str.replace(",", "."), errors="coerce").dropna()
+    codes, distinct = column.factorize(use_na_sentinel=False)
+    numbers = pd.to_numeric(distinct.astype(str).str.replace(",", "."), errors="coerce")
+    return pd.Series(np.asarray(numbers, float)[codes], column.index).dropna()
 
 
 def _in_step(rows: np.ndarray, recorded: pd.Series) -> np.ndarray:

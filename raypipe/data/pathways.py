@@ -94,8 +94,9 @@ def map_pathways(
     found: Pathways = {}
     for name, assay in assays.items():
         members = _members(assay, sets)
-        for pathway, features in members.groupby("set")["feature"]:
-            found.setdefault(str(pathway), {})[name] = features.to_numpy(np.int64)
+        features = members["feature"].to_numpy(np.int64)
+        for pathway, rows in members.groupby("set").indices.items():
+            found.setdefault(str(pathway), {})[name] = features[rows]
         genuine = assay.genes["gene"].isin(known) | assay.genes["gene"].isin(sets["gene"])
         linked = assay.discovery[assay.genes["feature"][genuine].unique()].sum()
         counts = {"n": assay.discovery.sum(), "in_sets": members["feature"].nunique()}

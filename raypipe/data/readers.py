@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from raypipe.io import matrix as annotated
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import Table, label_key
 from raypipe.io.matrix import FEATURE_HEADERS, SAMPLE_HEADERS, Matrix, from_table, tidy
-from raypipe.io.parallel import Spread, Together, audited, in_turn
+from raypipe.io.parallel import Spread, Together, each, in_turn
 from raypipe.io.tables import (
     Sheet,
     collect,
@@ -177,17 +176,19 @@ def read_assays(
 ) -> dict[str, Matrix]:
     """Read every assay, in the order of their names, and audit what the readers noticed."""
 
-    def read(name: str, audit: Audit) -> Matrix:
-        matrix = _read_assay(name, study.assays[name], annotation, audit, needs_genes, spread)
+    def read(name: str) -> Matrix:
+        own = audits[name]
+        matrix = _read_assay(name, study.assays[name], annotation, own, needs_genes, spread)
         for finding in matrix.notes:
-            audit.note("Assays", note("about_assay", assay=name, finding=finding))
-        audit.warnings += matrix.warnings
+            own.note("Assays", note("about_assay", assay=name, finding=finding))
+        own.warnings += matrix.warnings
         return matrix
 
-    jobs = {name: partial(read, name) for name in sorted(study.assays)}
-    # Segments may make the annotation fetch a table.
-    segmented = [name for name in jobs if KINDS[study.assays[name].kind].segmented]
-    return audited(together, jobs, audit, alone=segmented)
+    with audit.divided(names := sorted(study.assays)) as audits:
+        # Segments may make the annotation fetch a table, so all but one such assay must wait.
+        later = [name for name in names if KINDS[study.assays[name].kind].segmented][1:]
+        matrices = each(together, read, (name for name in names if name not in later))
+        return {name: read(name) if name in later else matrices[name] for name in names}
 
 
 def _read_assay(

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
 from raypipe.io.delimited import label_key
 
-BARCODE = (
+_BARCODE = re.compile(
     r"(?i)^(?P<patient>TCGA[-._ ][A-Z0-9]{2}[-._ ][A-Z0-9]{4}|TARGET[-._ ]\d\d[-._ ][A-Z0-9]{4,})"
     r"(?:[-._ ](?P<tissue>\d\d)[A-Z]?(?:[-._ ].*)?)?$"
 )
@@ -46,32 +47,33 @@ def parse_barcodes(names: Iterable[str]) -> pd.DataFrame:
     `rank` is kept: a primary tumour before a recurrence or metastasis. `tissue` is NaN where the
     name does not tell.
     """
-    typed = pd.Series(list(names), dtype=object)
-    if "\nt" not in "\n".join(["", *typed]).lower():  # Every barcode starts with a T.
-        return pd.DataFrame(
-            {
-                "typed": typed,
-                "sample": typed,
-                "barcode": False,
-                "normal": False,
-                "rank": 1.0,
-                "tissue": np.nan,
-            }
-        )
-    parts = typed.str.extract(BARCODE)
-    tissue = parts["tissue"].astype(float).fillna(PRIMARY)
-    patient = parts["patient"].astype(object).fillna("").astype(str)
-    patient = patient.str.upper().str.replace("[._ ]", "-", regex=True)
+    typed = _as_list(names)
+    parsed = list(map(_parse, typed))
+    tissue = np.array([tissue for _, tissue in parsed], float)
+    patient = np.array([patient for patient, _ in parsed], object)
+    code = np.nan_to_num(tissue, nan=PRIMARY)
+    controls = np.array([name.startswith("TARGET-00-") for name in patient], bool)
     return pd.DataFrame(
         {
-            "typed": typed,
-            "sample": patient.where(patient != "", typed),
+            "typed": np.array(typed, object),
+            "sample": np.where(patient != "", patient, np.array(typed, object)),
             "barcode": patient != "",
-            "normal": tissue.between(10, 29) | patient.str.startswith("TARGET-00-"),
-            "rank": tissue.where(tissue.isin(_PRIMARY_TISSUES), tissue + LATER),
-            "tissue": parts["tissue"].astype(float),
+            "normal": ((code >= 10) & (code <= 29)) | controls,
+            "rank": np.where(np.isin(code, _PRIMARY_TISSUES), code, code + LATER),
+            "tissue": tissue,
         }
     )
+
+
+def _as_list(names: Iterable[str]) -> list[str]:
+    return names.tolist() if hasattr(names, "tolist") else list(names)
+
+
+def _parse(name: str) -> tuple[str, float]:
+    """Return a barcode's patient and code of tissue; empty and NaN for what the name lacks."""
+    if not (found := _BARCODE.match(name)):
+        return "", np.nan
+    return re.sub("[._ ]", "-", found["patient"].upper()), float(found["tissue"] or np.nan)
 
 
 def tissue_kinds(descriptions: pd.Series) -> pd.Series:
@@ -108,9 +110,13 @@ def named_normal(names: pd.Index) -> np.ndarray:
 
 def loose_keys(names: Iterable[str]) -> pd.Index:
     """Reduce names to what survives R's `make.names`, a spreadsheet and a change of case."""
-    keys = pd.Index(parse_barcodes(names)["sample"]).str.normalize("NFKC").str.casefold()
-    keys = keys.str.replace(r"[-._\s]", "-", regex=True).str.replace(r"^x(?=\d)", "", regex=True)
-    return keys.str.replace(r"^0*(\d+)(?:-0)?$", r"\1", regex=True)
+    return pd.Index(list(map(_loose_key, _as_list(names))), dtype=object)
+
+
+@lru_cache(maxsize=2**17)  # Every file of a study repeats the same names.
+def _loose_key(name: str) -> str:
+    key = re.sub(r"[-._\s]", "-", normalize("NFKC", _parse(name)[0] or name).casefold())
+    return re.sub(r"^0*(\d+)(?:-0)?$", r"\1", re.sub(r"^x(?=\d)", "", key))
 
 
 @dataclass(frozen=True)
@@ -133,9 +139,11 @@ class SampleIndex:
 
         A loose match counts only where it is the only one on both sides.
         """
-        own = set(self.names) if self.spellings else set()
-        spelt = [name if name in own else self.spellings.get(name, name) for name in typed]
-        given = pd.Index(parse_barcodes(spelt)["sample"])
+        own = set(self.names.tolist()) if self.spellings else set()
+        spelt = (
+            name if name in own else self.spellings.get(name, name) for name in _as_list(typed)
+        )
+        given = pd.Index([_parse(name)[0] or name for name in spelt], dtype=object)
         positions = self.names.get_indexer(given)
         if (positions >= 0).all():
             return positions

@@ -174,21 +174,24 @@ def mixed_scales(values: Values, kind: str, *, ranked: bool) -> MixedScales | No
     If the samples will be `ranked`, logarithms to different bases do no harm and are not sought.
     """
     traits = KINDS[kind]
-    some = values[:, :: max(1, values.shape[1] // 1_000)]
-    judged = (~np.isnan(some)).sum(axis=1) >= _MIN_FEATURES
-    if judged.sum() < 2 or traits.binary or traits.measures == "unknown":
+    if traits.binary or traits.measures == "unknown":
         return None
-    some = some[judged]
-    low, median, high = row_quantiles(some, [0.05, 0.5, 0.95])
-    negative = moments(np.where(np.isnan(some), np.nan, some < 0).T).mean
+    some = np.ascontiguousarray(values[:, :: max(1, values.shape[1] // 1_000)])
+    counts = (~np.isnan(some)).sum(axis=1)
+    if (judged := counts >= _MIN_FEATURES).sum() < 2:
+        return None
+    some = some if judged.all() else some[judged]
+    negative = (some < 0).sum(axis=1) / counts[judged]
     if traits.abundance:
         groups = _mixed_abundances(some, negative, ranked)
     elif traits.segmented:
+        (median,) = row_quantiles(some, [0.5])
         groups = {
             "absolute copy numbers": (negative == 0) & (median >= 1.5),
             "log ratios": (negative > 0.05) & (abs(median) < 0.5),
         }
     else:
+        low, high = row_quantiles(some, [0.05, 0.95])
         groups = {
             "beta values": (negative == 0) & (high > 0.5) & (high <= 1.05),
             "percentages": (negative == 0) & (high > 20),

@@ -19,6 +19,7 @@ from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.delimited import label_key
 from raypipe.io.matrix import Matrix, require_unique
+from raypipe.io.parallel import Together, each, in_turn
 from raypipe.io.spill import extremes
 from raypipe.notes import Note, listing, note
 
@@ -52,6 +53,7 @@ def match_samples(
     narrow: Callable[[SampleIndex, np.ndarray], np.ndarray] = lambda _, keep: keep,
     *,
     every_assay: bool = True,
+    together: Together = in_turn,
 ) -> tuple[dict[str, pd.Series], pd.DataFrame]:
     """Return each assay's column for each sample, and the samples' clinical table.
 
@@ -66,7 +68,10 @@ def match_samples(
                 f"{MAX_SAMPLES:,}. If they are features, set `assays.{name}.orientation`."
             )
     named = loose_keys([*clinical.possible_names(), *(study.samples.include or [])])
-    every = {name: _tumours(name, study, matrices, named, audit) for name in matrices}
+    with audit.divided(matrices) as own:
+        every = each(
+            together, lambda name: _tumours(name, study, matrices, named, own[name]), matrices
+        )
     tumours = _one_tumour_each(every, study, audit)
     index = samples.unite(pd.Index(table["sample"]) for table in tumours.values())
     columns = {
@@ -101,7 +106,9 @@ def _tumours(
 ) -> pd.DataFrame:
     """Return the columns that hold a tumour with values, by position, as `parse_barcodes` does."""
     spec, matrix = study.assays[name], matrices[name]
-    others = [sample for other in matrices if other != name for sample in matrices[other].columns]
+    others = [
+        sample for other in matrices if other != name for sample in matrices[other].columns.tolist()
+    ]
     names = sample_columns(name, spec, matrix, known, loose_keys(others), audit)
     table = samples.parse_barcodes(names).set_axis(names.index)
     table = table.assign(typed=matrix.columns[names.index], assay=name)

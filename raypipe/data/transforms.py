@@ -1,6 +1,7 @@
 """Transforms by data type. Each acts on one sample at a time, with parameters frozen at fitting."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,8 @@ import pandas as pd
 from raypipe.config.kinds import KINDS
 from raypipe.data.scales import LARGEST_LOG, row_quantiles, thin, zeros_are_undetected
 from raypipe.errors import InputError
-from raypipe.io.spill import Values, blocks, update
+from raypipe.io.parallel import Spread
+from raypipe.io.spill import Values, blocks, row_slices, slices, update
 from raypipe.notes import listing
 from raypipe.stats.ranks import match_quantiles
 from raypipe.stats.scaling import group_moments, moments
@@ -24,6 +26,7 @@ MAX_ERASED_SHARE = 0.5
 _PRIOR_SAMPLES = 20
 _KNOTS = 1_001
 _FEW_GAPS = 0.02
+_RANKED_IN_A_TASK = 2**21
 
 
 @dataclass(frozen=True)
@@ -69,17 +72,22 @@ class Recipe:
         self.apply_in_place(result)
         return result
 
-    def apply_in_place(self, values: Values) -> None:
-        """Transform float32 values with little extra memory."""
-        quantiles = np.array(self.quantiles)
-
-        def transformed(block: np.ndarray) -> np.ndarray:
-            block = self._rescale(block).astype(np.float32, copy=False)
-            block = match_quantiles(block, quantiles) if self.quantiles else block
-            return _less_row_means(block) if self.centred else block
-
-        update(values, transformed)
+    def apply_in_place(self, values: Values, spread: Spread = map) -> None:
+        """Transform float32 values with little extra memory. Only ranks are worth a `spread`."""
+        parts = list(slices(len(values), max(1, _RANKED_IN_A_TASK // max(1, values.shape[1]))))
+        run = spread if self.quantiles and len(parts) > 1 else map
+        done = run(partial(Recipe._transformed, self), (values[rows] for rows in parts))
+        for rows, block in zip(parts, done, strict=True):
+            values[rows] = block
         self.match_reference(values)
+
+    def _transformed(self, values: np.ndarray) -> np.ndarray:
+        quantiles, result = np.array(self.quantiles), np.empty(values.shape, np.float32)
+        for rows in row_slices(values):
+            block = self._rescale(values[rows]).astype(np.float32, copy=False)
+            block = match_quantiles(block, quantiles) if self.quantiles else block
+            result[rows] = _less_row_means(block) if self.centred else block
+        return result
 
     def match_reference(self, values: Values) -> None:
         """Move each sample of transformed values to the level of `reference`, in place."""

@@ -1,7 +1,8 @@
 """What ingestion found and did, for the user to read."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self, TypedDict
 
@@ -69,13 +70,17 @@ class Audit(Record):
                 "Dropped", note("about_assay", assay=assay, finding=finding) if assay else finding
             )
 
-    def extend(self, other: "Audit") -> None:
-        """Add the findings and the files of a piece of work that kept an audit of its own."""
-        self.warnings += other.warnings
-        self.dropped += other.dropped
-        self.inputs += [file for file in other.inputs if file not in self.inputs]
-        for section, findings in other.notes.items():
-            self.notes.setdefault(section, []).extend(findings)
+    @contextmanager
+    def divided(self, names: Iterable[str]) -> Iterator[dict[str, "Audit"]]:
+        """Yield an audit for each of some concurrent jobs, and add them to this one in order."""
+        parts = {name: Audit(inputs=list(self.inputs)) for name in names}
+        yield parts
+        for part in parts.values():
+            self.warnings += part.warnings
+            self.dropped += part.dropped
+            self.inputs += [file for file in part.inputs if file not in self.inputs]
+            for section, findings in part.notes.items():
+                self.notes.setdefault(section, []).extend(findings)
 
     @property
     def dropped_table(self) -> pd.DataFrame:

@@ -22,8 +22,7 @@ from raypipe.io.numbers import is_missing, is_number
 COMMENT = ("#", "!", "```")
 HEAD_ROWS = 300
 _PROBE_COLUMNS = 2_000
-_FIRST_BLOCK = 2**22
-_BLOCK = 2**19
+_HEAD, _FIRST_BLOCK, _BLOCK = 2**18, 2**22, 2**19
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class TextTable(Table):
     split: Callable[[str, bool], Block]
 
 
-@lru_cache(maxsize=2**14)
+@lru_cache(maxsize=2**17)
 def label_key(label: str) -> str:
     """Reduce a column name to what stays the same when people retype it."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", label).casefold())
@@ -210,7 +209,7 @@ def _line(stream: IO[str], name: str) -> str:
 
 def open_delimited(stream: IO[str], name: str) -> TextTable:
     """Read the header, and leave the rest of the stream to the table's blocks."""
-    head = _whole_rows(stream, 2**18, name)
+    head = _whole_rows(stream, _HEAD, name)
     for _ in range(4):
         if head.count("\n") < 5:
             head += _whole_rows(stream, 1, name)

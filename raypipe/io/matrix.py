@@ -3,8 +3,8 @@
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -296,7 +296,7 @@ def _spread_rows(
 def from_table(table: Table, *, dtype: type = np.float32, spread: Spread = map) -> Matrix:
     """Read the numbers of an open table, a block at a time. Those of a long text are `spread`."""
     if isinstance(table, TypedTable):
-        return _from_typed(table, dtype)
+        return _from_typed(table, dtype, spread)
     gct, blocks = _gct_shape(table), table.blocks(False)
     first = _first_block(blocks, gct[3] if gct else 0, table.name)
     if gct:
@@ -359,7 +359,19 @@ def _gct_shape(table: Table) -> tuple[int, int, int, int] | None:
     return rows, samples, extra_columns, extra_rows
 
 
-def _from_typed(table: TypedTable, dtype: type) -> Matrix:
+def _by_column(dtype: type, frame: pd.DataFrame) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return frame.to_numpy(dtype, na_value=np.nan).T
+
+
+def _parse_excerpt(dtype: type, read: Callable[[], pd.DataFrame]) -> np.ndarray | None:
+    """Return None for columns that are damaged, which the file's own reader then reports."""
+    with suppress(pa.ArrowException, OSError):
+        return _by_column(dtype, read())
+    return None
+
+
+def _from_typed(table: TypedTable, dtype: type, spread: Spread = map) -> Matrix:
     """Take the numbers of a typed table whose rows are named by a column, or else numbered."""
     name, headers = table.name, table.columns
     if not (table.n_rows and headers):
@@ -386,14 +398,18 @@ def _from_typed(table: TypedTable, dtype: type) -> Matrix:
     values = spill.allocate((len(positions), table.n_rows), dtype)
     numeric = np.flatnonzero(typed[positions])
     step = min(max(1, _CELLS_AT_ONCE // table.n_rows), _COLUMNS_AT_ONCE)
+    parts = [numeric[part] for part in spill.slices(len(numeric), step)]
+    wanted = [positions[part].tolist() for part in parts]
+    elsewhere: Iterable[np.ndarray | None] = [None] * len(parts)
+    if table.excerpt and spread is not map and len(parts) > 1:
+        elsewhere = spread(partial(_parse_excerpt, dtype), map(table.excerpt, wanted))
+    for part, own, found in zip(parts, wanted, elsewhere, strict=True):
+        values[part] = _by_column(dtype, table.take(own)) if found is None else found
     with np.errstate(over="ignore"):
-        for part in spill.slices(len(numeric), step):
-            columns = table.take(positions[numeric[part]].tolist())
-            values[numeric[part]] = columns.to_numpy(dtype, na_value=np.nan).T
         if len(spelt := positions[~typed[positions]]):
             cells = Block.from_columns([words[i] for i in spelt]).cells
-            rows, own = pa.array(labels[0]), [headers[i] for i in spelt]
-            values[~typed[positions]] = _read_cells(NumberReader(), cells, rows, own, name).T
+            rows, titles = pa.array(labels[0]), [headers[i] for i in spelt]
+            values[~typed[positions]] = _read_cells(NumberReader(), cells, rows, titles, name).T
     return _assemble(name, headers, roles, labels, values.T)
 
 

@@ -1,10 +1,8 @@
 """How reading is shared out, so that nothing in its outcome depends on the timing."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
-
-from raypipe.io.audit import Audit
 
 Answer = TypeVar("Answer")
 
@@ -20,35 +18,20 @@ def in_turn(functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
     return [function() for function in functions]
 
 
-def audited(
-    together: Together,
-    jobs: Mapping[str, Callable[[Audit], Answer]],
-    audit: Audit,
-    *,
-    alone: Collection[str] = (),
+def each(
+    together: Together, job: Callable[[str], Answer], names: Iterable[str]
 ) -> dict[str, Answer]:
-    """Run the jobs `together`, with the audit and the first error that a plain loop would give.
+    """Return the job's answer for each name, or raise the error that a plain loop would."""
+    names, errors = list(names), dict[int, Exception]()
 
-    Those that share some state must run `alone`, and do so afterwards, in their order.
-    """
-    names, failed = list(jobs), list[int]()
-
-    def attempt(name: str) -> tuple[Audit, Answer | Exception | None]:
-        own, position = Audit(inputs=list(audit.inputs)), names.index(name)
-        if min(failed, default=position) < position:
-            return own, None
+    def attempt(position: int) -> Answer | None:
         try:
-            return own, jobs[name](own)
+            return None if min([position, *errors]) < position else job(names[position])
         except Exception as error:
-            failed.append(position)
-            return own, error
+            errors[position] = error
+            return None
 
-    shared = [name for name in names if name not in alone]
-    done = dict(zip(shared, together([partial(attempt, name) for name in shared]), strict=True))
-    answers = {}
-    for name in names:
-        own, answers[name] = done[name] if name in done else (Audit(), jobs[name](audit))
-        if isinstance(answer := answers[name], Exception):
-            raise answer
-        audit.extend(own)
-    return answers
+    answers = together([partial(attempt, position) for position in range(len(names))])
+    if errors:
+        raise errors[min(errors)]
+    return dict(zip(names, answers, strict=True))

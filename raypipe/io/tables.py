@@ -1,12 +1,14 @@
 """Any table as blocks of text cells: delimited files, workbooks, Parquet and data frames."""
 
+import mmap
 import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice, product
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +29,7 @@ MAX_TEXT_CELLS = 100_000_000
 MAX_WORKBOOK = 2**30
 _SHEET_ROWS = 2**20
 _BLOCK_ROWS = 2_000
+_MAX_SHARED_FOOTER = 2**24
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,15 @@ class Sheet:
 
 @dataclass(frozen=True)
 class TypedTable(Table):
-    """A table whose columns have types. `take` reads those at some sorted positions."""
+    """A table whose columns have types. `take` reads those at some sorted positions.
+
+    `excerpt`, where the format allows, returns a picklable function that does so in any process.
+    """
 
     dtypes: list[Any]
     n_rows: int
     take: Callable[[Sequence[int]], pd.DataFrame]
+    excerpt: Callable[[Sequence[int]], Callable[[], pd.DataFrame]] | None = None
 
 
 def open_workbook(packed: IO[bytes], name: str, sheet: Sheet) -> Table:
@@ -139,10 +146,8 @@ def _with_names(frame: pd.DataFrame, name: str) -> pd.DataFrame:
 
 def as_text(column: pd.Series) -> pa.Array:
     """Return a typed column as text, with whole numbers free of a decimal point."""
-    text = column.astype(str)
-    if column.dtype.kind == "f":
-        text = text.str.removesuffix(".0")
-    return pa.array(text.where(column.notna(), ""), pa.string())
+    text = pa.array(column.astype(str).where(column.notna(), ""), pa.string())
+    return pc.replace_substring_regex(text, r"\.0$", "") if column.dtype.kind == "f" else text
 
 
 def _typed_table(
@@ -169,30 +174,54 @@ def frame_table(frame: pd.DataFrame, name: str) -> TypedTable:
 def _parquet_table(stream: IO[bytes], name: str) -> TypedTable:
     """Read a Parquet file's row names, and leave its columns until they are taken."""
     file = pyarrow.parquet.ParquetFile(stream)
-    n_rows, width = file.metadata.num_rows, file.metadata.num_columns
+    about, size = file.metadata, stream.seek(0, 2)
+    n_rows, width = about.num_rows, about.num_columns
     files.require_size(name, n_rows, width)
-    files.require_expansion(name, stream.seek(0, 2), n_rows * width)
+    files.require_expansion(name, size, n_rows * width)
     index = file.read([], use_pandas_metadata=True)
     names = _with_names(index.to_pandas(), name)
-    fields = [field for field in file.schema_arrow if field.name not in index.column_names]
+    n_names, schema, indexed = names.shape[1], file.schema_arrow, set(index.column_names)
+    kinds = [(n, k) for n, k in zip(schema.names, schema.types, strict=True) if n not in indexed]
 
     def take(positions: Sequence[int]) -> pd.DataFrame:
-        own = [fields[at - names.shape[1]].name for at in positions if at >= names.shape[1]]
-        read = file.read(own, use_threads=False)
-        if read.num_columns != len(own) or len(set(own)) < len(own):
-            twice = pd.Index(read.column_names).value_counts().idxmax()
+        own = [kinds[at - n_names][0] for at in positions if at >= n_names]
+        found = file.read(own, use_threads=False)
+        if found.num_columns != len(own) or len(set(own)) < len(own):
+            twice = pd.Index(found.column_names).value_counts().idxmax()
             raise InputError(f"{name}: two columns are named {twice!r}. Rename one.")
-        frame = read.replace_schema_metadata().to_pandas(use_threads=False)
-        labels = [at for at in positions if at < names.shape[1]]
+        frame = found.replace_schema_metadata().to_pandas(use_threads=False)
+        labels = [at for at in positions if at < n_names]
         return pd.concat([names.iloc[:, labels], frame], axis=1) if labels else frame
 
-    dtypes = {
-        kind: pa.array([], kind).to_pandas().dtype for kind in {field.type for field in fields}
-    }
-    columns = [*names.columns, *(field.name.strip() for field in fields)]
-    return _typed_table(
-        name, columns, [*names.dtypes, *(dtypes[field.type] for field in fields)], n_rows, take
+    def excerpt(positions: Sequence[int]) -> Callable[[], pd.DataFrame]:
+        own, footer = [kinds[at - n_names][0] for at in positions], about.serialized_size + 8
+        spans = [(size - footer, footer)]
+        for group, header in product(map(about.row_group, range(about.num_row_groups)), own):
+            chunk = group.column(places[header])
+            start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
+            spans.append((start, chunk.total_compressed_size))
+        pieces = {stream.seek(start): stream.read(length) for start, length in spans}
+        return partial(_read_excerpt, pieces, size, own)
+
+    dtypes = {kind: pa.array([], kind).to_pandas().dtype for kind in {kind for _, kind in kinds}}
+    columns = [*names.columns, *(header.strip() for header, _ in kinds)]
+    table = _typed_table(
+        name, columns, [*names.dtypes, *(dtypes[kind] for _, kind in kinds)], n_rows, take
     )
+    places = {header: at for at, header in enumerate(schema.names)}
+    # Every task would have to parse the footer, which grows with the columns.
+    plain = len(places) == width and about.serialized_size <= _MAX_SHARED_FOOTER
+    worded = all(kind.kind == "O" for kind in names.dtypes)
+    return replace(table, excerpt=excerpt) if plain and worded else table
+
+
+def _read_excerpt(pieces: Mapping[int, bytes], size: int, columns: list[str]) -> pd.DataFrame:
+    """Read some columns of a Parquet file, given its footer and their bytes by offset."""
+    content = mmap.mmap(-1, size)  # Pages that are never written take no memory.
+    for start, piece in pieces.items():
+        content[start : start + len(piece)] = piece
+    found = pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(columns, use_threads=False)
+    return found.replace_schema_metadata().to_pandas(use_threads=False)
 
 
 @contextmanager

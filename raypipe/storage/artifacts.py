@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,7 @@ class Checkpoints:
 
 
 FORMAT_VERSION = 3
+_BLOCK_CELLS, _BLOCKS_AT_ONCE = 2**23, 4
 LIBRARIES = ("numpy", "scipy", "pandas", "pyarrow", "scikit-learn", "torch", "optuna", "ray")
 
 
@@ -87,17 +90,53 @@ def require_known_format(record: Mapping[str, Any], source: str) -> None:
         )
 
 
+class StoredMatrix:
+    """A matrix whose columns lie in successive `files`. Each is verified whenever it is read."""
+
+    def __init__(self, files: list[Stored], content: Callable[[Stored], bytes]) -> None:
+        self._files, self._content, self._lock = files, content, threading.Lock()
+        self._whole: np.ndarray | None = None
+
+    def whole(self) -> np.ndarray:
+        """Return the matrix, which is fetched once."""
+        with self._lock:
+            if self._whole is None:
+                self._whole = self._fetch(None)
+            return self._whole
+
+    def take(self, columns: np.ndarray) -> np.ndarray:
+        """Return the columns at these positions, from only the files that hold them."""
+        if self._whole is not None or len(self._files) == 1:
+            return self.whole()[:, columns]
+        return self._fetch(np.asarray(columns))
+
+    def _fetch(self, columns: np.ndarray | None) -> np.ndarray:
+        if len(self._files) == 1:
+            return encoding.decode_matrix(self._content(self._files[0]))
+        last = self._files[-1]
+        width = last["columns"][1] if columns is None else len(columns)
+        found = np.empty((last["rows"], width), last["dtype"])
+
+        def fill(file: Stored) -> None:
+            start, stop = file["columns"]
+            if columns is None:
+                found[:, start:stop] = encoding.decode_matrix(self._content(file))
+            elif (own := (columns >= start) & (columns < stop)).any():
+                found[:, own] = encoding.decode_matrix(self._content(file))[:, columns[own] - start]
+
+        at_once(fill, self._files, most=_BLOCKS_AT_ONCE)
+        return found
+
+
 @dataclass(frozen=True, eq=False)
 class StoredParts(Mapping[str, Any]):
     """An artifact's parts. Each of its `matrices` is fetched only once it is asked for."""
 
     known: dict[str, Any]
-    matrices: dict[str, Callable[[], bytes]]
+    matrices: dict[str, StoredMatrix]
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self.known:
-            self.known[name] = encoding.decode_matrix(self.matrices[name]())
-        return self.known[name]
+        return self.known[name] if name in self.known else self.matrices[name].whole()
 
     def __contains__(self, name: object) -> bool:
         return name in self.known or name in self.matrices
@@ -153,10 +192,8 @@ class Artifact:
         values = {name: part for name, part in parts.items() if name not in {*tables, *axes}}
         files = at_once(lambda name: self._put(name, encoding.encode_frame(parts[name])), tables)
         files.append(self._put(None, encoding.encode_values(values)))
-        for name, names in axes.items():  # One at a time, as each may be large.
-            files.append(
-                self._put(name, encoding.encode_matrix(parts[name], names)) | {"matrix": True}
-            )
+        for name, names in axes.items():
+            files += self._put_matrix(name, parts[name], names)
         manifest = {"format": FORMAT_VERSION, "stage": self.stage, "key": self.key, "files": files}
         self.location.write_json(
             f"{self.folder}/manifest.json",
@@ -168,7 +205,10 @@ class Artifact:
         """Return the parts as they were written."""
         if (manifest := self.manifest()) is None:
             raise self.damaged()
-        matrices = {file["table"]: file for file in manifest["files"] if file.get("matrix")}
+        matrices: dict[str, list[Stored]] = {}
+        for file in manifest["files"]:
+            if file.get("matrix"):
+                matrices.setdefault(file["table"], []).append(file)
         files = [file for file in manifest["files"] if not file.get("matrix")]
         parts: dict[str, Any] = {}
         for file, content in zip(files, at_once(self._content, files), strict=True):
@@ -176,7 +216,7 @@ class Artifact:
                 parts |= encoding.decode_values(content)
             else:
                 parts[file["table"]] = encoding.decode_frame(content)
-        return StoredParts(parts, {n: partial(self._content, f) for n, f in matrices.items()})
+        return StoredParts(parts, {n: StoredMatrix(f, self._content) for n, f in matrices.items()})
 
     def load(self, kind: type[R]) -> R:
         """Return the record. A field ``settings`` gets the settings that it was computed with."""
@@ -201,6 +241,22 @@ class Artifact:
         name = f"{(table or 'values').replace('/', '.')}-{sha256[:12]}.parquet"
         self.location.write(f"{self.folder}/{name}", content)
         return {"table": table, "name": name, "sha256": sha256}
+
+    def _put_matrix(
+        self, name: str, values: np.ndarray, names: encoding.Axes
+    ) -> list[dict[str, Any]]:
+        """Store a large matrix in blocks of columns, so that no copy of it is ever made."""
+        (rows, row_names), (columns, column_names) = names.items()
+        n_blocks = max(1, min(-(-values.size // _BLOCK_CELLS), values.shape[1]))
+        ends = np.linspace(0, values.shape[1], n_blocks + 1, dtype=int).tolist()
+        about = {"matrix": True, "rows": len(values), "dtype": values.dtype.str}
+
+        def put(span: tuple[int, int]) -> dict[str, Any]:
+            own = {rows: row_names, columns: column_names[slice(*span)]}
+            content = encoding.encode_matrix(values[:, slice(*span)], own)
+            return self._put(name, content) | about | {"columns": span}
+
+        return at_once(put, pairwise(ends), most=_BLOCKS_AT_ONCE)
 
     def _verified(self, file: Mapping[str, Any]) -> bytes | None:
         content = self.location.read(f"{self.folder}/{file['name']}")

@@ -21,12 +21,14 @@ _CHUNK_BYTES = 1 << 24  # One Parquet value cannot exceed 2 GiB.
 
 def encode_frame(frame: pd.DataFrame) -> bytes:
     """Return the frame, without its index, as Parquet."""
-    return _encode(pa.Table.from_pandas(frame, preserve_index=False), compression="zstd")
+    return _encode(
+        pa.Table.from_pandas(frame, preserve_index=False, nthreads=1), compression="zstd"
+    )
 
 
 def decode_frame(content: bytes) -> pd.DataFrame:
     """Invert `encode_frame`."""
-    return _decode(content).to_pandas()
+    return _decode(content).to_pandas(use_threads=False)
 
 
 def encode_matrix(values: np.ndarray, names: Axes) -> bytes:
@@ -37,7 +39,7 @@ def encode_matrix(values: np.ndarray, names: Axes) -> bytes:
     transposed = values.shape[1] > values.shape[0]
     axes = list(names.items())
     (title, rows), (_, columns) = axes[::-1] if transposed else axes
-    by_column = np.ascontiguousarray(values if transposed else values.T)
+    by_column = np.ascontiguousarray(values) if transposed else _transpose(values)
     headers = [str(name) for name in columns]
     while title in headers:
         title += "_"
@@ -49,8 +51,16 @@ def encode_matrix(values: np.ndarray, names: Axes) -> bytes:
 def decode_matrix(content: bytes) -> np.ndarray:
     """Invert `encode_matrix`."""
     table = _decode(content)
-    columns = [column.to_numpy() for column in table.columns[1:]]
-    return np.stack(columns, axis=0 if json.loads(table.schema.metadata[b"transposed"]) else 1)
+    by_column = np.array([column.to_numpy() for column in table.columns[1:]])
+    return by_column if json.loads(table.schema.metadata[b"transposed"]) else _transpose(by_column)
+
+
+def _transpose(values: np.ndarray) -> np.ndarray:
+    """Copy in strips that stay in the cache, which is several times faster than one pass."""
+    result = np.empty(values.shape[::-1], values.dtype)
+    for start in range(0, len(values), 64):
+        result[:, start : start + 64] = values[start : start + 64].T
+    return result
 
 
 def encode_values(values: Mapping[str, Any]) -> bytes:
@@ -103,7 +113,9 @@ def _encode(table: pa.Table, **options: Any) -> bytes:
 
 
 def _decode(content: bytes) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read()
+    return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(
+        use_threads=False
+    )
 
 
 SUMMARY = "summary.json"

@@ -148,9 +148,13 @@ class Location:
         self.write(path, to_json(value))
 
 
-def at_once(request: Callable[[_Item], _Answer], items: Iterable[_Item]) -> list[_Answer]:
+def at_once(
+    request: Callable[[_Item], _Answer], items: Iterable[_Item], *, most: int = _REQUESTS_AT_ONCE
+) -> list[_Answer]:
     """Return `request` of each item. A result has over 100 files, and S3 is slow to answer."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+    if len(items := list(items)) < 2:
+        return list(map(request, items))
+    with ThreadPoolExecutor(most) as pool:
         return list(pool.map(request, items))
 
 

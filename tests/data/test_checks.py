@@ -1,8 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import linear_sum_assignment
 
-from raypipe.data.checks import _agreement
+from raypipe.data.checks import _agreement, _cheapest_matching, _check_neighbours, _Components
 from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.notes import note
@@ -29,9 +30,10 @@ def test_shifted_names_are_blamed_on_their_assay(simulation, warnings_with, name
     frame = simulation.assays[name]
     names = [*frame.columns[:start], *np.roll(frame.columns[start:], shift)]
 
-    (warning,) = warnings_with(**{name: frame.set_axis(names, axis=1)})
-
-    assert warning.startswith(f"The sample names of {name} look shifted by {abs(shift)}")
+    with pytest.raises(
+        InputError, match=f"^The sample names of {name} look shifted by {abs(shift)}"
+    ):
+        warnings_with(**{name: frame.set_axis(names, axis=1)})
 
 
 def test_a_swap_names_both_samples_and_the_assay(simulation, warnings_with):
@@ -56,7 +58,10 @@ def test_names_in_random_order_are_reported(simulation, warnings_with):
 def test_agreement_is_a_standard_score_for_unrelated_assays():
     rng = np.random.default_rng(0)
 
-    scores = [_agreement(*map(pd.DataFrame, rng.normal(size=(2, 48, 8)))) for _ in range(300)]
+    scores = [
+        _agreement(*(_Components(np.arange(48), x) for x in rng.normal(size=(2, 48, 8))))
+        for _ in range(300)
+    ]
 
     assert np.mean(scores) == pytest.approx(0, abs=0.2)
     assert np.std(scores) == pytest.approx(1, abs=0.15)
@@ -71,6 +76,30 @@ def test_duplicates_and_outliers_are_named(simulation, ingest):
 
     assert "duplicates: P05 and P91." in duplicates
     assert "far from all others: P92." in outliers
+
+
+def test_a_large_cohort_shows_its_duplicates_and_outliers_but_not_its_rare_subtype():
+    rng, audit = np.random.default_rng(0), Audit()
+    scores = rng.standard_normal((6_000, 100), np.float32)
+    scores[:20] = scores[-20:] + rng.normal(0, 0.25, (20, 100))
+    scores[100:130] += 3
+    scores[200] *= 3
+
+    _check_neighbours("expression", pd.DataFrame(scores).rename(str), audit)
+
+    duplicates, outliers = audit.warnings
+    assert duplicates.fields["n"] == 20
+    assert outliers.fields["samples"] == ["200"]
+
+
+def test_the_shortcut_to_a_matching_gives_scipys():
+    rng, in_order = np.random.default_rng(0), 0
+    for bonus in np.linspace(0, 5, 60):
+        cost = rng.normal(size=(12, 12)) - bonus * np.eye(12)
+        expected = linear_sum_assignment(cost)[1]
+        np.testing.assert_array_equal(_cheapest_matching(cost), expected)
+        in_order += (expected == np.arange(12)).all()
+    assert 10 < in_order < 50
 
 
 def test_an_assay_that_copies_another_is_named(simulation, ingest):

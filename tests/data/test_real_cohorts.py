@@ -81,6 +81,5 @@ def test_the_slip_in_the_published_lung_matrix_is_caught(real_data, ingest):
     probes = real_data / "annotation" / "cpg_genes_27k.tsv.gz"
     assays["methylation"] = frame.set_axis(np.roll(frame.columns, 1), axis=1)
 
-    (warning,) = ingest(assays, annotation={"probes": probes}).audit.warnings
-
-    assert str(warning).startswith("The sample names of methylation look shifted by 1")
+    with pytest.raises(InputError, match=r"^The sample names of methylation look shifted by 1"):
+        ingest(assays, annotation={"probes": probes})

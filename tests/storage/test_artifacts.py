@@ -1,6 +1,8 @@
 import importlib.util
 import io
 import json
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_np
 
+from raypipe.data.cohort import Assay, Cohort
 from raypipe.errors import InputError, StorageError
+from raypipe.storage import artifacts
 from raypipe.storage import encoding as parquet
 from raypipe.storage.artifacts import Artifact, fingerprint
 from raypipe.storage.encoding import to_tsv
@@ -93,6 +97,35 @@ def test_a_matrix_is_a_table_that_other_programs_read_and_is_fetched_on_demand(t
     assert artifact.read()["n"] == 1
     with pytest.raises(StorageError, match="damaged"):
         artifact.read()["m"]
+
+
+def test_a_stored_cohort_fetches_only_the_assays_and_blocks_that_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(artifacts, "_BLOCK_CELLS", 40)
+    values = np.random.default_rng(0).random((4, 25), np.float32)
+    values[2], values[1, 0] = np.nan, np.nan
+    features = [f"f{i:02}" for i in range(25)]
+    assay = Assay("other", features, values, np.ones(25, bool), pd.DataFrame({"gene": []}), "")
+    cohort = Cohort([*"abcd"], {"first": assay, "second": replace(assay, values=values + 1)})
+    artifact = Artifact(Location.of(tmp_path), "cohort", "key")
+    artifact.write(cohort.to_parts(), {}, cohort.axes())
+    sent = pickle.dumps(artifact.load(Cohort))
+    assert artifact.load(Cohort).has_measurements_of(cohort)
+    blocks = [file for file in artifact.manifest()["files"] if file["table"] == "values_1"]
+    middle = tmp_path / artifact.folder / blocks[1]["name"]
+    assert pd.read_parquet(middle)["feature"].tolist() == features[8:16]
+
+    middle.write_bytes(middle.read_bytes()[::-1])
+    first, second = artifact.load(Cohort).assays.values()
+
+    assert not artifact.is_finished()
+    np.testing.assert_array_equal(first.values, values, strict=True)
+    assert second.measured.tolist() == [True, True, False, True]
+    wanted = np.array([24, 0, 7, 16, 0])
+    np.testing.assert_array_equal(second.take(wanted), values[:, wanted] + 1, strict=True)
+    for read in (lambda: second.values, lambda: second.take(np.array([8]))):
+        with pytest.raises(StorageError, match="damaged"):
+            read()
+    np.testing.assert_array_equal(pickle.loads(sent).values["second"], values + 1)
 
 
 def test_a_newer_format_is_refused(any_uri):
