@@ -6,8 +6,10 @@ time. `--ray` measures what Ray costs at the start and for each task and trial, 
 against real runs on one and two workers.
 """
 
+import os
 import pkgutil
 import resource
+import subprocess
 import tempfile
 import time
 from collections import Counter, defaultdict, deque
@@ -20,13 +22,14 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import raypipe
-from benchmarks.common import arguments, show, study_file
+from benchmarks.common import arguments, command, show, study_file
 from raypipe.config.study import parse_overrides
 from raypipe.execution import jobs, steps
 from raypipe.execution.work import Work
 from raypipe.pipeline import runner
 
 TASK = "task"
+_NO_WORK = {"pathme.max_epochs": 1, "maui.max_epochs": 1, "runs": 1, "k_max": 2}
 
 
 @dataclass(eq=False)
@@ -121,7 +124,7 @@ def _name(function: Any) -> str:
 def tracing() -> Iterator[Trace]:
     """Trace the inline run that is made within."""
     trace, ends = Trace(), dict[str, Node]()
-    execute, results = steps.execute, runner._results
+    execute, results = steps.execute, runner._save
 
     def traced_step(step: steps.Step, *rest: Any) -> None:
         stored = [trace.now] if step.stage is None else [ends["ingest"]]
@@ -144,7 +147,7 @@ def tracing() -> Iterator[Trace]:
 
     with (
         patch.object(jobs, "InlineEngine", lambda *_: trace),
-        patch.object(runner, "_results", traced_results),
+        patch.object(runner, "_save", traced_results),
         patch.object(steps, "execute", traced_step),
         patch.object(Work, "map", named(Work.map)),
         patch.object(Work, "search", named(Work.search)),
@@ -235,24 +238,72 @@ def trace_run(file: str, out: Path, settings: dict[str, Any]) -> list[Node]:
     return trace.nodes
 
 
+def nothing(shared: None, item: Any, where: Any) -> dict[str, int]:
+    return {}
+
+
+def ray_costs(n_tasks: int = 1000, n_trials: int = 30) -> Costs:
+    """Time tasks and trials that do nothing, on one warm worker."""
+    from raypipe.execution.ray.actors import ray_session
+    from raypipe.execution.ray.tasks import RayEngine
+
+    with ray_session(1):
+        work, proposed = Work(RayEngine(256)), []
+        work.map("warming", nothing, None, range(10))
+        clock, cpu = time.perf_counter(), time.process_time()
+        work.map("tasks", nothing, None, range(n_tasks))
+        clock, cpu = time.perf_counter() - clock, time.process_time() - cpu
+        proposers = [lambda _: proposed.append(time.perf_counter())]
+        work.search("trials", nothing, None, proposers, rounds=n_trials + 2)
+    return Costs(clock / n_tasks, cpu / n_tasks, (proposed[-1] - proposed[1]) / n_trials)
+
+
+def against_ray(
+    file: str, nodes: list[Node], costs: Costs, folder: Path, settings: dict[str, Any]
+) -> None:
+    """Print the time of real runs beside their replay. Start-up is that of a tiny cohort."""
+    tiny, rows = study_file(folder, "40x6", folder), []
+    little = trace_run(tiny, folder / "little", _NO_WORK)
+
+    def clock(file: str, **settings: Any) -> float:
+        started, out = time.perf_counter(), Path(tempfile.mkdtemp(dir=folder))
+        subprocess.run(command(out, "run", file, **settings), capture_output=True, check=True)
+        return round(time.perf_counter() - started, 1)
+
+    for engine in ("inline", "auto"):
+        rows.append({"engine": engine, "seconds": clock(file, engine=engine, **settings)})
+    for workers in (1, 2):
+        how, cores = {"engine": "ray", "workers": workers}, len(os.sched_getaffinity(0))
+        start = clock(tiny, **how, **_NO_WORK) - replay(little, costs, workers, cores)
+        real, predicted = clock(file, **how, **settings), replay(nodes, costs, workers, cores)
+        rows.append(how | {"seconds": real, "start-up": round(start, 1)})
+        rows[-1] |= {"predicted": round(start + predicted, 1)}
+        rows[-1] |= {"error": round((start + predicted) / real - 1, 3)}
+    show("On the clock", rows)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("study", help="a file, a public cohort, or PATIENTSxPATHWAYS to simulate")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="to keep the run, and reuse its finished stages")
+    parser.add_argument("--ray", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder, settings, costs = Path(scratch), parse_overrides(options.set), Costs()
+        folder, settings = Path(scratch), parse_overrides(options.set)
         file = study_file(options.data, options.study, folder)
         nodes = trace_run(file, options.out or folder / "out", settings)
-    describe(nodes, costs)
-    times = {cores: replay(nodes, costs, cores, cores) for cores in (1, 2, 16, 64, 256, 1000)}
-    rows = [
-        {"cores": cores, "seconds": round(seconds, 1), "speed-up": round(times[1] / seconds, 1)}
-        for cores, seconds in times.items()
-    ]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    show(f"Replayed without start-up; the traced process took {peak:.1f} GiB", rows)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        costs = ray_costs() if options.ray else Costs()
+        describe(nodes, costs)
+        times = {cores: replay(nodes, costs, cores, cores) for cores in (1, 2, 16, 64, 256, 1000)}
+        rows = [
+            {"cores": cores, "seconds": round(seconds, 1), "ratio": round(times[1] / seconds, 1)}
+            for cores, seconds in times.items()
+        ]
+        show(f"Replayed without start-up, at {costs}; the trace took {peak:.1f} GiB", rows)
+        if options.ray:
+            against_ray(file, nodes, costs, folder, settings)
 
 
 if __name__ == "__main__":

@@ -1,72 +1,53 @@
-"""Wall time and peak memory of whole commands, with an embedded Ray and inline.
+"""The time and peak memory of whole runs from the command line, beside those of another release.
 
-Memory is the sum over all processes, sampled every second: proportional counts a shared page once,
-and resident counts it in every process that maps it.
+`--before` is a clone of that release, which runs in the same environment.
 """
 
-import json
+import os
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-import psutil
-from sklearn.metrics import adjusted_rand_score
-
 import raypipe
-from benchmarks.common import arguments, command, show
-from tests.support.public_studies import study
+from benchmarks.common import arguments, command, show, study_file
 
 
-def measure(out: Path, *words: object, **settings: Any) -> dict[str, float]:
-    """Run a `command`, and watch its memory."""
-    call = command(out, *words, **settings)
-    started, proportional, resident = time.perf_counter(), 0, 0
-    driver = psutil.Popen(call, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    code = None
-    while code is None:
-        with suppress(psutil.Error):
-            usage = [p.memory_full_info() for p in (driver, *driver.children(recursive=True))]
-            proportional = max(proportional, sum(one.pss for one in usage))
-            resident = max(resident, sum(one.rss for one in usage))
-        with suppress(psutil.TimeoutExpired):
-            code = driver.wait(1)
+def measure(source: Path, out: Path, file: str, **settings: Any) -> dict[str, float]:
+    """Run a study inline with the raypipe in the folder `source`."""
+    call = command(out, "run", file, engine="inline", **settings)
+    started, silent = time.perf_counter(), subprocess.DEVNULL
+    process = subprocess.Popen(call, cwd=source, stdout=silent, stderr=silent)
+    _, code, usage = os.wait4(process.pid, 0)
     if code:
         raise subprocess.CalledProcessError(code, call)
     return {
-        "wall s": round(time.perf_counter() - started, 1),
-        "proportional GiB": round(proportional / 2**30, 2),
-        "resident GiB": round(resident / 2**30, 2),
+        "CPU s": round(usage.ru_utime + usage.ru_stime, 1),
+        "clock s": round(time.perf_counter() - started, 1),
+        "GiB": round(usage.ru_maxrss / 2**20, 2),
     }
 
 
 def main() -> None:
-    data, rows = arguments(__doc__).parse_args().data, []
+    parser = arguments(__doc__)
+    parser.add_argument("--cohorts", nargs="+", default=["lusc", "tcga_esca", "tcga_lung"])
+    parser.add_argument("--before", type=Path)
+    options, here, rows = parser.parse_args(), Path(raypipe.__file__).parents[1], []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for cohort in ("lusc", "crc"):
-            (file := folder / f"{cohort}.yaml").write_text(json.dumps(study(data, cohort)))
-            for engine in ("ray", "inline"):
-                found = measure(folder / cohort / engine, "run", file, engine=engine)
-                rows.append({"command": f"run {cohort}, {engine}", **found})
-        rows.append({"command": "the same again", **measure(folder / "crc" / "ray", "run", file)})
-
-        found = measure(folder / "demo", "demo", k=4)
-        ari = raypipe.load(folder / "demo").summary["labels"]["subtype"]["ari"]
-        rows.append({"command": "demo, k=4", **found, "ARI": ari})
-
-        published = data / "pathme_scores"
-        paper = {"protocol": "paper", "k": 5, "beta": 0.008, "runs": 500}
-        found = measure(folder / "paper", "cluster", published / "crc_scores.tsv.gz", **paper)
-        ours, theirs = raypipe.load(folder / "paper"), pd.read_table(published / "crc_clusters.tsv")
-        both = ours.clusters.merge(theirs, on="sample")
-        found["ARI"] = adjusted_rand_score(both["cluster_x"], both["cluster_y"])
-        found["objective"] = ours.summary["clustering"]["objective"]
-        rows.append({"command": "cluster, the authors' scores", **found})
-    show(f"Whole commands on {psutil.cpu_count()} cores", rows)
+        for cohort in options.cohorts:
+            file, out = study_file(options.data, cohort, Path(scratch)), Path(scratch) / cohort
+            row = measure(here, out / "now", file)
+            row["again, CPU s"] = measure(here, out / "now", file)["CPU s"]
+            now = raypipe.load(out / "now")
+            if options.before:
+                row["before, CPU s"] = measure(options.before, out / "before", file)["CPU s"]
+                row["share"] = round(row["CPU s"] / row["before, CPU s"], 2)
+                for title, result in {"now": now, "before": raypipe.load(out / "before")}.items():
+                    for label in result.summary.get("labels", {}).values():
+                        row[f"ARI {title}"] = round(label["ari"], 2)
+            rows.append({"cohort": cohort, "patients": now.summary["n_samples"], **row})
+    show("Default runs", rows)
 
 
 if __name__ == "__main__":

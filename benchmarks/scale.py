@@ -20,32 +20,8 @@ import pandas as pd
 
 import raypipe
 
-CASES = [
-    *(f"{cohort} {protocol}" for cohort in ("lusc", "crc") for protocol in ("quick", "default")),
-    *(f"{size} quick" for size in ("100x200", "1000x200", "10000x200", "100x2000")),
-    *(f"{size} default" for size in ("100x200", "1000x200")),
-]
+CASES = ["lusc quick", "1000x200 quick", "10000x200 quick"]
 """A public cohort, or patients by pathways of a simulated one; and the protocol."""
-
-
-def write_study(data: Path, cohort: str, folder: Path) -> dict[str, Any]:
-    """Return a study of files."""
-    from raypipe.data.simulate import simulate
-    from tests.support.public_studies import study
-
-    if not cohort[0].isdigit():
-        return study(data, cohort)
-    patients, pathways = map(int, cohort.split("x"))
-    simulation = simulate(patients, 4, pathways, seed=patients + pathways)
-    found = simulation.study() | {"clinical": str(folder / "clinical.tsv"), "max_features": 10**5}
-    simulation.clinical.to_csv(found["clinical"], sep="\t")
-    for key in ("assays", "annotation"):
-        for name, table in found[key].items():
-            table.to_parquet(path := folder / f"{name}.parquet")
-            found[key][name] = str(path)
-    lines = ("\t".join([name, "", *genes]) for name, genes in found["gene_sets"].items())
-    (folder / "sets.gmt").write_text("\n".join(lines))
-    return found | {"gene_sets": str(folder / "sets.gmt")}
 
 
 def measure(folder: Path, entry: str, *arguments: str, **options: Any) -> dict[str, float]:
@@ -84,10 +60,13 @@ def child() -> None:
 
 def time_case(shared: tuple[Path, bool], case: str, device: str) -> dict[str, Any]:
     """Run a cohort, and under `quick` every other command on it too."""
+    from benchmarks.common import study_file
+
     (data, only_run), (cohort, protocol) = shared, case.split()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        study = write_study(data, cohort, folder) | {"protocol": protocol, "engine": "inline"}
+        study = json.loads(Path(study_file(data, cohort, folder)).read_text())
+        study |= {"protocol": protocol, "engine": "inline"}
         (folder / "study.yaml").write_text(json.dumps(study))
         rows = {"run": measure(folder, "run", "study.yaml", "out", quiet=True)}
         if protocol == "quick" and not only_run:

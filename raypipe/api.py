@@ -259,7 +259,8 @@ def demo(out: Uri, *, quiet: bool = False, **overrides: Any) -> Result:
 
     Examples
     --------
-    >>> raypipe.demo("demo", method="pca", protocol="quick", quiet=True).summary["n_samples"]
+    >>> result = raypipe.demo("demo", method="pca", k_max=4, protocol="quick", quiet=True)
+    >>> result.summary["n_samples"]
     150
     """
     from raypipe.data.simulate import simulate
@@ -441,7 +442,7 @@ def refresh(study: StudySource, out: Uri, *, quiet: bool = False, **overrides: A
     Examples
     --------
     >>> from raypipe.data.simulate import simulate
-    >>> study = simulate(n_samples=40, n_subtypes=2, n_pathways=6).study()
+    >>> study = {"assays": {"expression": simulate(40, n_subtypes=2, n_pathways=6).expression}}
     >>> first = raypipe.refresh(study, "nightly", method="pca", protocol="quick", quiet=True)
     >>> study["samples"] = {"exclude": ["P07"]}
     >>> raypipe.refresh(study, "nightly", quiet=True).summary["refresh"]["withdrawn"]

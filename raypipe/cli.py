@@ -1,5 +1,6 @@
 """The command line. Bad input exits with 2, and any other failure with 1."""
 
+import gc
 import os
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -150,6 +151,7 @@ def _show(result: "Result", out: str) -> None:
 
 def main() -> None:
     """Run the command, and turn a failure into a message."""
+    gc.set_threshold(raypipe.GARBAGE_THRESHOLD)
     try:
         app(prog_name="raypipe")
     except Exception as error:

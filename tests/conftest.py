@@ -1,3 +1,5 @@
+import compileall
+import gc
 import shutil
 import uuid
 from pathlib import Path
@@ -12,6 +14,12 @@ from raypipe.io.reference import CACHE_VARIABLE, MIRROR_VARIABLE
 from tests.support.s3 import S3Server
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_configure():
+    gc.set_threshold(raypipe.GARBAGE_THRESHOLD)
+    # Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE may be set.
+    compileall.compile_dir(Path(raypipe.__file__).parent, quiet=2)
 
 
 @pytest.fixture(scope="session")
@@ -85,7 +93,14 @@ def small_study(small_simulation, tmp_path_factory):
 @pytest.fixture(scope="session")
 def brief():
     """The default protocol with all its steps, each shortened."""
-    return {"pathme.evaluations": 12, "pathme.max_epochs": 8, "runs": 300, "evaluation.repeats": 1}
+    return {
+        "pathme.evaluations": 12,
+        "pathme.max_epochs": 4,
+        "maui.max_epochs": 10,
+        "k_max": 4,
+        "evaluation.repeats": 1,
+        "evaluation.permutations": 199,
+    }
 
 
 @pytest.fixture(scope="session")

@@ -64,6 +64,7 @@ class Step:
     settings: Settings = field(default_factory=Settings)
     stage: Stage[Any, Any] | None = None
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
+    code: str = ""
     given: Outcome[Record] | None = None
 
 
@@ -82,9 +83,10 @@ def computation(
     inputs = {role: available[role] for role in field_types(stage.inputs) if role in available}
     decisive = stage.reads(Settings(**dict(settings)))
     keys = {role: artifact.key for role, artifact in inputs.items()}
-    key = fingerprint({"inputs": keys, "settings": decisive, "code": code_version(stage)})
+    code = code_version(stage)
+    key = fingerprint({"inputs": keys, "settings": decisive, "code": code})
     own = Settings.model_validate(decisive | settings.model_dump(include=PLACEMENT))
-    return Step(stage.name, Artifact(store, stage.artifact, key), own, stage, inputs)
+    return Step(stage.name, Artifact(store, stage.artifact, key), own, stage, inputs, code)
 
 
 def execute(step: Step, engine: Engine, progress: Progress) -> None:
@@ -97,7 +99,7 @@ def execute(step: Step, engine: Engine, progress: Progress) -> None:
         kinds = field_types(stage.inputs)
         inputs = stage.inputs(**{role: a.load(kinds[role]) for role, a in step.inputs.items()})
         record = stage.run(inputs, step.settings, Work(engine, checkpoints, progress))
-        provenance |= {"settings": stage.reads(step.settings), "code": code_version(stage)}
+        provenance |= {"settings": stage.reads(step.settings), "code": step.code}
     if record is not None:
         parts = record.to_parts()
         if stage and (undeclared := Findings.from_parts(parts).tables.keys() - stage.tables):

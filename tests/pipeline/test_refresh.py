@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import raypipe
-from raypipe import api
 from raypipe.data.simulate import simulate
 from raypipe.io import files
 from raypipe.pipeline import runner, versions
@@ -103,7 +102,7 @@ def test_numbers_hold_when_another_subtype_becomes_the_largest(first):
 def test_with_nothing_changed_nothing_is_parsed_or_written(second, monkeypatch):
     before = stored(second)
     refresh(study(LATE) | {"clinical": LATE.clinical[::-1]}, second)
-    monkeypatch.setattr(api, "read", lambda *_: pytest.fail("the study was parsed"))
+    monkeypatch.setattr(versions, "read", lambda *_: pytest.fail("the study was parsed"))
 
     assert refresh(study(LATE), second).version.name == raypipe.load(second).version.name
     assert stored(second) == before

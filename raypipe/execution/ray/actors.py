@@ -29,9 +29,9 @@ from raypipe.execution.jobs import INGEST, Job, Outcome
 from raypipe.execution.ray.tasks import (
     RayEngine,
     Watchdog,
-    confine_to_one_thread,
     load_torch,
     ray_engine,
+    set_up_process,
 )
 from raypipe.execution.work import ONE_THREAD, Answer, Progress, unreported
 
@@ -148,7 +148,7 @@ class StageActor:
         """Reach files as the driver does: from its folder, with its variables and settings."""
         os.chdir(folder)
         os.environ.update(variables)
-        confine_to_one_thread()
+        set_up_process()
         _import_in_turn()
         fsspec.config.conf.update(fsspec_settings)  # fsspec read its own when it was imported.
         self._progress: _Counts = {}

@@ -1,5 +1,6 @@
 """The Ray engine: work fans out as tasks, for as long as the cluster has a node for them."""
 
+import gc
 import os
 import time
 from collections import deque
@@ -16,6 +17,7 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from threadpoolctl import threadpool_limits
 
+from raypipe import GARBAGE_THRESHOLD
 from raypipe.config import ClusterSettings
 from raypipe.errors import ClusterError
 from raypipe.execution.work import (
@@ -102,16 +104,17 @@ class Watchdog:
 
 
 @cache
-def confine_to_one_thread() -> None:
-    """Limit a Ray process for good, whatever its node's environment says."""
+def set_up_process() -> None:
+    """Keep a Ray process to one thread for good, whatever its node's environment says."""
     os.environ.update(ONE_THREAD)
     threadpool_limits(1)
+    gc.set_threshold(GARBAGE_THRESHOLD)
 
 
 @ray.remote(max_retries=_RETRIES, scheduling_strategy="DEFAULT")
 def raypipe_task(job: tuple[Task, Any], item: Any) -> object:
     """Run one item on a CPU."""
-    confine_to_one_thread()
+    set_up_process()
     task, shared = job
     return task(shared, item, "cpu")
 
@@ -136,7 +139,7 @@ def _own_copy(reference: ray.ObjectRef) -> Any:
 @ray.remote(num_cpus=1, max_retries=0)
 def load_torch() -> None:
     """Make a worker ready for stacks."""
-    confine_to_one_thread()
+    set_up_process()
     import_module("torch")
 
 
@@ -144,7 +147,7 @@ class GpuWorker:
     """Runs stacks on one card. A process keeps the first card that it uses, so this is an actor."""
 
     def __init__(self) -> None:
-        confine_to_one_thread()
+        set_up_process()
 
     def device(self, wanted: str) -> str:
         """Return the device that this worker has for the setting `wanted`."""
