@@ -140,8 +140,9 @@ class InlineEngine:
     def together(self, functions: Sequence[Callable[[], Answer]]) -> list[Answer]:
         return [function() for function in functions]
 
-    def spread(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
-        return map(function, items)
+    @property
+    def spread(self) -> Any:
+        return map  # Readers know it, and do not pack their blocks for a journey.
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def _drift(before: Cohort, after: Cohort, then: pd.Series, now: pd.Series) -> pd
         old, new = before.assays[name], after.assays[name]
         at = pd.Index(new.features).get_indexer(pd.Index(old.features))
         used = old.discovery & (at >= 0)
-        shift, apart = centre_shifts(old.values[:, used], new.values[:, at[used]], was, is_, stayed)
+        shift, apart = centre_shifts(old.take(used), new.take(at[used]), was, is_, stayed)
         shifts, distances = shifts + shift, distances + apart
     np.fill_diagonal(distances, np.inf)
     nearest = pd.Series(distances.min(axis=1), numbers)

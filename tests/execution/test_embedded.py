@@ -1,6 +1,7 @@
 """The private Ray that a run starts when no cluster is named."""
 
 import ipaddress
+import json
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -18,17 +21,52 @@ from tests.support.runs import assert_same, saved_tasks
 
 pytestmark = pytest.mark.ray
 
-STORAGE_SETTINGS = """
-import fsspec, ray
-from raypipe.execution.ray.actors import ray_session, start_actor
+# What the ingest actor sees, and what it makes of a file that it parses in tasks or must refuse.
+INGESTION = """
+import json, os, sys, fsspec, ray
+from raypipe.config import ClusterSettings
+from raypipe.config.study import load_study
+from raypipe.errors import InputError
+from raypipe.execution.jobs import INGEST, Placement, answer
+from raypipe.execution.ray.actors import ray_session
+from raypipe.execution.work import InlineEngine
+from raypipe.pipeline.reading import hash_study, read
+from raypipe.storage.artifacts import fingerprint
 
-def settings(actor):
+def settings(engine, _):
     import botocore.tokens, fsspec
-    return botocore.tokens.SSOTokenProvider._SSO_TOKEN_CACHE_DIR, fsspec.config.conf["s3"]["anon"]
+    tokens = botocore.tokens.SSOTokenProvider._SSO_TOKEN_CACHE_DIR
+    return tokens, fsspec.config.conf["s3"]["anon"], os.getcwd(), os.environ["RAYPIPE_CACHE"]
 
-with ray_session(1):
+def reading(file):
+    study = load_study({"assays": {"expression": file}, "method": "pca"})
+
+    def job(engine, _):
+        blocks = []
+
+        class Counting:
+            together = engine.together
+
+            def spread(function, items):
+                return engine.spread(function, (blocks.append(1) or item for item in items))
+
+        cohort = read(study, hash_study(study), Counting).ingested.cohort
+        return fingerprint(cohort.to_parts()), len(blocks)
+
+    return job
+
+with ray_session(1), Placement(ClusterSettings(engine="ray")) as place:
     fsspec.config.conf["s3"] = {"anon": True}  # As on a cluster, whose nodes started without it.
-    print(*ray.get(start_actor().__ray_call__.remote(settings)))
+    os.environ["RAYPIPE_CACHE"] = "set later"
+    place.prepare(0, fits=False)
+    found = {"settings": answer(place.executor, INGEST, settings)}
+    found["ray"] = answer(place.executor, INGEST, reading("wide.tsv"))
+    found["inline"] = reading("wide.tsv")(InlineEngine(), None)
+    try:
+        answer(place.executor, INGEST, reading("absent.tsv"))
+    except InputError as error:
+        found["error"] = str(error)
+print(json.dumps(found))
 """
 
 
@@ -133,9 +171,17 @@ def test_impossible_requests_are_errors_and_leave_the_caller_able_to_start_again
     assert dict(os.environ) == before
 
 
-def test_a_stage_finds_the_drivers_sign_on_tokens_and_fsspec_settings(tmp_path):
-    environment = os.environ | {"HOME": str(tmp_path)}
+def test_the_ingest_actor_reads_as_the_driver_would_and_parses_blocks_in_tasks(tmp_path):
+    rng = np.random.default_rng(0)
+    values = pd.DataFrame(rng.normal(8, 1, (30_000, 40))).add_prefix("P").add_prefix("G", axis=0)
+    values.to_csv(tmp_path / "wide.tsv", sep="\t")
+    options = {"env": os.environ | {"HOME": str(tmp_path)}, "cwd": tmp_path}
 
-    found = subprocess.check_output([sys.executable, "-c", STORAGE_SETTINGS], env=environment)
+    printed = subprocess.check_output([sys.executable, "-c", INGESTION], **options)
 
-    assert found.decode().split()[-2:] == [f"{tmp_path}/.aws/sso/cache", "True"]
+    found = json.loads(printed.splitlines()[-1])
+    assert found["settings"] == [f"{tmp_path}/.aws/sso/cache", True, str(tmp_path), "set later"]
+    assert found["ray"] == found["inline"]
+    assert found["ray"][1] > 1
+    assert "absent.tsv: no such file" in found["error"]
+    assert "Traceback" not in found["error"]

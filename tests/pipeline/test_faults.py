@@ -4,11 +4,14 @@ import shlex
 import shutil
 import signal
 import subprocess
+from functools import cache
 
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import raypipe
+from raypipe.execution import jobs
+from raypipe.execution.work import unreported
 from raypipe.storage.artifacts import Checkpoints
 from raypipe.storage.output import Output
 from tests.support.processes import cli, command, launch, wait_for
@@ -66,6 +69,33 @@ def test_a_truncated_file_is_made_again(small_study, brief, undisturbed, tmp_pat
 
     assert file.stat().st_size > 20
     assert raypipe.status(tmp_path)["stages"]["embed"]["state"] == "reused"
+    assert_same(tmp_path, undisturbed)
+
+
+def test_independent_stages_run_at_once_and_may_finish_in_any_order(
+    small_study, brief, undisturbed, tmp_path, monkeypatch
+):
+    in_flight = []
+
+    class LastFirst(jobs.InlineExecutor):
+        def submit(self, stage, job, progress=unreported):
+            outcome = cache(lambda: job(self.engine, progress))
+            outcome.stage = stage
+            return outcome
+
+        def finished(self, outcomes, *, wait):
+            if wait:
+                in_flight.append({outcome.stage for outcome in outcomes})
+            return outcomes[-1:] if wait else []
+
+    shutil.copytree(undisturbed.version.store.uri, store := tmp_path / "raypipe-store")
+    for folder in ("clustering", "explanation", "classifier", "evaluation", "../versions"):
+        shutil.rmtree(store / "artifacts" / folder)
+    monkeypatch.setattr(jobs, "InlineExecutor", LastFirst)
+
+    raypipe.run(small_study, tmp_path, quiet=True, engine="inline", **brief)
+
+    assert in_flight[-5:-3] == [{"cluster"}, {"explain", "classify", "evaluate"}]
     assert_same(tmp_path, undisturbed)
 
 

@@ -76,7 +76,7 @@ def test_a_cohort_that_the_default_gene_sets_miss_gets_maui_alone(
     found = raypipe.run(study, tmp_path / "out", quiet=True, **QUICK)
 
     assert (found.summary["method"], found.scores.columns[1]) == ("maui", "LF1")
-    assert any("maui runs alone" in warning for warning in found.summary["warnings"])
+    assert any("no pathway scores" in warning for warning in found.summary["warnings"])
 
 
 def test_a_run_that_lacked_a_download_says_so_and_is_not_taken_for_whole(
