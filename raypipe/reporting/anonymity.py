@@ -7,7 +7,8 @@ Three rules make a new table, warning or part of the page safe until someone dec
 - such numbers in the summary and in warnings are rounded.
 
 Exact counts remain only for subtypes and for the cells of a subtype's cross-tables. A small cell is
-hidden together with others, so that a subtraction gives only their sum, which is not small.
+hidden together with others, so that a subtraction gives only their sum, which is not small. Of
+two variables that regroup the same patients, one is left out if comparing them could undo that.
 """
 
 from collections.abc import Mapping
@@ -89,6 +90,10 @@ def anonymised(source: Source) -> Source:
     names = pd.concat(columns).dropna().unique()
     stand_ins = {name: f"withheld {i + 1}" for i, name in enumerate(names)}
     tables = {name: _table(public, name, stand_ins) for name in source.tables}
+    revealing = _revealing(source)
+    for name, column in (("patient_characteristics", "variable"), ("label_counts", "label")):
+        if name in tables:
+            tables[name] = tables[name][~tables[name][column].isin(revealing)]
 
     summary = {key: _entry(public, key, value) for key, value in source.summary.items()}
     if not public.small_groups:
@@ -100,6 +105,40 @@ def anonymised(source: Source) -> Source:
     record = {key: source.record[key] for key in _RECORD if key in source.record}
     record |= {"warnings": warnings, "settings": source.record["settings"] | _PRIVATE_SETTINGS}
     return replace(public, record=record, tables=tables, summary=summary | {"warnings": []})
+
+
+def _revealing(source: Source) -> list[str]:
+    """Return the variables whose counts, less those of an earlier one, could give a small count.
+
+    That takes two variables whose levels are known to overlap in a certain way, as stage IIA lies
+    within stage II, and a subtype with one to four patients who have a level of each.
+    """
+    cells = source.rows("patient_characteristics").reindex(columns=["variable", "level"])
+    numeric = cells["variable"][cells["level"] == "median (IQR)"]
+    counted = [*source.outcomes.labels, *cells["variable"][~cells["variable"].isin(numeric)]]
+    shown, revealing = list[np.ndarray](), []
+    for name in dict.fromkeys(counted):
+        codes = pd.factorize(source.outcomes.clinical[name])[0]
+        triples = ([source.clusters, codes, other] for other in shown if _related(codes, other))
+        if any(np.unique(one, axis=1, return_counts=True)[1].min() < MIN_GROUP for one in triples):
+            revealing.append(name)
+        else:
+            shown.append(codes)
+    return revealing
+
+
+def _related(first: np.ndarray, second: np.ndarray) -> bool:
+    """Return whether one variable follows from the other, or two common levels never meet.
+
+    Both are given as codes, with −1 for unknown.
+    """
+    known = (first >= 0) & (second >= 0)
+    counts = pd.crosstab(first[known], second[known]).to_numpy()
+    if min(counts.shape) < 2:
+        return False
+    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
+    nested = any(((counts > 0).sum(axis=axis) == 1).all() for axis in (0, 1))
+    return nested or bool((expected[counts == 0] >= MIN_GROUP).any())
 
 
 def _entry(source: Source, key: str, value: Json) -> Json:

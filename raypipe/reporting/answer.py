@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from raypipe.notes import Note
@@ -193,11 +194,12 @@ def named_markers(source: Source, rows: pd.DataFrame, statistic: str) -> list[st
     """
     if rows.empty:
         return []
-    lines = []
+    lines, values, assays = [], rows[statistic].to_numpy(), rows["assay"].to_numpy()
+    every = feature_names(rows, short=True)
     for sign in (1, -1):
-        ranked = rows[sign * rows[statistic] > 0].sort_values(statistic, ascending=sign < 0)
-        for assay in source.telling(ranked["assay"].unique())[:1]:
-            names = feature_names(ranked[ranked["assay"] == assay].head(_NAMED), short=True)
+        ranked = np.argsort(-sign * values, kind="stable")[: (sign * values > 0).sum()]
+        for assay in source.telling(pd.unique(assays[ranked]))[:1]:
+            names = [every[row] for row in ranked[assays[ranked] == assay][:_NAMED]]
             how = source.direction(assay, sign > 0)
             lines.append(f"{how[0].upper()}{how[1:]}: {', '.join(dict.fromkeys(names))}")
     return lines

@@ -53,6 +53,7 @@ def characteristics(source: Source) -> Blocks:
         ", or the median and quartiles. q is adjusted by Benjamini and Hochberg's method; "
         "clinical_tests.tsv names each test. In full: patient_characteristics.tsv."
     )
+    caption += " A variable that regroups another may be left out." * source.anonymous
     titles: list[str | Cell] = ["Variable", "", *everyone, *heads, "p", "q"]
     yield Table("Patients' characteristics", titles, rows, caption, range(2, len(titles)))
 

@@ -1,7 +1,7 @@
 """Figures of a journal's full width, and the layouts that they share: rows, columns and flows.
 
 matplotlib's layout engines, legends and ticks take most of its time, so a sheet places panels and
-keys itself, and grows downwards to hold them.
+keys itself, as `marks`, and grows downwards to hold them.
 """
 
 import io
@@ -10,15 +10,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
@@ -28,6 +27,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Affine2D, ScaledTranslation
 
+from raypipe.reporting.marks import POINTS, Label, Picture, Shapes
 from raypipe.reporting.source import MAX_LEVELS, Source, colour
 
 WIDTH, LINE, SIZE, _NARROWEST = 7.2, 0.14, 7, 3.3
@@ -51,6 +51,11 @@ _STYLE: dict[Any, Any] = {
     "lines.markersize": 3.5,
     **{f"{axis}tick.major.{key}": v for axis in "xy" for key, v in (("size", 2.5), ("width", 0.6))},
 }
+_EMPTY = (
+    '<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink" '
+    'width="{wide}pt" height="{tall}pt" viewBox="0 0 {wide} {tall}">\n'
+    '<rect width="100%" height="100%" fill="#ffffff"/>\n'
+)
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ufffe\uffff]")
 
 
@@ -88,26 +93,20 @@ def shortened(text: str, room: float, size: float = SIZE) -> str:
     return short
 
 
-class _Line(Text):
-    """A line of text. An SVG's reader aligns it, so it need not be measured, which is slow."""
-
-    def draw(self, renderer: RendererBase) -> None:
-        plain = self.get_visible() and not self.get_rotation() and "\n" not in self.get_text()
-        if not (plain and isinstance(self.figure.canvas, FigureCanvasSVG)):
-            return super().draw(renderer)
-        x, y = self.get_transform().transform(self.get_position())
-        pen, height = renderer.new_gc(), renderer.get_canvas_width_height()[1]
-        pen.set_foreground(self.get_color())
-        font = self.get_fontproperties()
-        return renderer.draw_text(pen, x, height - y, self.get_text(), font, 0, mtext=self)
-
-
 class Sheet(Figure):
-    """A matplotlib figure that shows itself in a notebook and saves its text as text."""
+    """A matplotlib figure that shows itself in a notebook and saves its text as text.
+
+    Attributes
+    ----------
+    marks
+        What is on it beside its panels, until `complete` makes artists of them.
+    """
 
     def __init__(self, width: float = WIDTH) -> None:
         super().__init__(figsize=(width, 0.1), dpi=72)
         self.width, self.bottom = width, 0.0
+        self.marks: list[Picture | Shapes | Label] = []
+        self._completed = False
         self._boxes: dict[Axes, tuple[float, float, float, float]] = {}
         corner = ScaledTranslation(0, 1, cast(Affine2D, self.transFigure))
         self._stretch = Affine2D().scale(1, -1)
@@ -115,15 +114,26 @@ class Sheet(Figure):
 
     def reach(self, bottom: float) -> None:
         """Grow to hold what ends `bottom` inches from the top."""
-        if bottom > self.bottom:
-            self.bottom, tall = bottom, bottom + 0.06
-            self.set_size_inches(self.width, tall, forward=False)
-            for axes in self._boxes:
-                self._place(axes)
+        self.bottom = max(self.bottom, bottom)
 
-    def _place(self, axes: Axes) -> None:
-        (left, top, width, height), wide, tall = self._boxes[axes], self.width, self.bottom + 0.06
-        axes.set_position((left / wide, 1 - (top + height) / tall, width / wide, height / tall))
+    def _place(self) -> None:
+        wide, tall = self.width, self.bottom + 0.06
+        self.set_size_inches(wide, tall, forward=False)
+        for axes, (left, top, width, height) in self._boxes.items():
+            axes.set_position((left / wide, 1 - (top + height) / tall, width / wide, height / tall))
+
+    def _layers(self) -> list[Picture | Shapes | Label]:
+        return sorted(self.marks, key=lambda mark: (Picture, Shapes, Label).index(type(mark)))
+
+    def complete(self) -> Self:
+        """Become an ordinary figure, of which every mark is an artist that can be edited."""
+        if not self._completed:
+            with house_style():
+                for mark in self._layers():
+                    mark.add_to(self)
+            self._place()
+            self.marks, self._completed = [], True
+        return self
 
     def panel(
         self, left: float, top: float, width: float, height: float, x: str = "", y: str = ""
@@ -132,7 +142,6 @@ class Sheet(Figure):
         self.reach(top + height + (0.36 if x else 0))
         axes = self.add_axes((0, 0, 1, 1))
         self._boxes[axes] = (left, top, width, height)
-        self._place(axes)
         sides = (
             (axes.xaxis, "bottom", x, width, (0.5, -0.22 / height)),
             (axes.yaxis, "left", y, height, (-0.38 / width, 0.5)),
@@ -158,12 +167,20 @@ class Sheet(Figure):
             found.append(self.panel(left + 0.55, upper + 0.15, step - 0.72, height, x, y))
         return found
 
-    def write(self, x: float, y: float, text: str, align: str = "left", **style: Any) -> None:
+    def write(
+        self,
+        x: float,
+        y: float,
+        text: str,
+        align: str = "left",
+        *,
+        size: float = SIZE,
+        color: str = INK,
+        weight: str = "normal",
+    ) -> None:
         """Write one line, centred on `y`."""
-        baseline = y + style.get("size", SIZE) * 0.35 / 72
-        line = _Line(x, baseline, _printable(text), ha=align, transform=self.inches, **style)
-        line.set_figure(self)
-        self.texts.append(line)
+        baseline = y + size * 0.35 / POINTS
+        self.marks.append(Label(x, baseline, _printable(text), align, size, color, weight))
         self.reach(y + LINE / 2)
 
     def heading(self, x: float, y: float, text: str, room: float = WIDTH) -> None:
@@ -179,10 +196,13 @@ class Sheet(Figure):
             [left + width, top + height],
             [left, top + height],
         ]
-        shapes: np.ndarray = np.array(corners).transpose(2, 0, 1)
-        style = {"facecolors": colours, "linewidths": 0, "transform": self.inches}
-        self.add_artist(PolyCollection(list(shapes), clip_on=False, zorder=2, **style))
+        self.marks.append(Shapes(np.array(corners).transpose(2, 0, 1), colours))
         self.reach((top + height).max())
+
+    def picture(self, colours: np.ndarray, box: tuple[float, float, float, float]) -> None:
+        """Fill a left, top, width and height with cells, of shape ``(n_rows, n_columns, 4)``."""
+        self.marks.append(Picture((colours * 255).round().astype(np.uint8), box))
+        self.reach(box[1] + box[3])
 
     def bands(
         self,
@@ -205,8 +225,8 @@ class Sheet(Figure):
         edges = np.hstack([upper, upper[:, ::-1] + heights[moved][:, None]])
         shapes = [np.column_stack([[*x, *x[::-1]], y]) for y in edges]
         tints = np.broadcast_to(colours, heights.shape)[moved].tolist()
-        style = {"facecolors": tints, "alpha": 0.45, "linewidths": 0, "transform": self.inches}
-        self.add_artist(PolyCollection(shapes, clip_on=False, **style))
+        if shapes:  # Beneath the bars that they join.
+            self.marks.insert(0, Shapes(np.array(shapes), tints, 0.45))
 
     def key(self, entries: Iterable[tuple[str, str]], title: str = "", left: float = 0.02) -> None:
         """Add lines of coloured squares with their meaning, beneath all else."""
@@ -240,7 +260,7 @@ class Sheet(Figure):
 
     def fit(self, width: float | None, height: float | None) -> None:
         """Stretch the finished figure to a size in inches. If it shrinks, so does its text."""
-        before = self.get_size_inches()
+        before = self.complete().get_size_inches()
         across = (width or before[0]) / before[0]
         down = height / before[1] if height else across
         self._stretch.scale(across, down)
@@ -262,16 +282,31 @@ class Sheet(Figure):
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         """Save as matplotlib does, at 300 dots an inch unless told otherwise."""
+        self.complete()
         with house_style(**{"savefig.dpi": 300, "svg.hashsalt": self.get_label()}):
             super().savefig(*args, **kwargs)
 
     def svg(self) -> str:
         """Return an SVG element that is the same each time, and that a page may hold as it is."""
+        if self._completed:
+            return self._panels_svg() + "</svg>\n"
+        self._place()
+        wide, tall = (self.get_size_inches() * POINTS).round(2)
+        start = _EMPTY.format(wide=wide, tall=tall)
+        if self._boxes:
+            start = self._panels_svg()
+        marks = "\n".join(mark.svg() for mark in self._layers())
+        return f"{start}<g font-family=\"'{_FONT}', Arial, sans-serif\">\n{marks}\n</g>\n</svg>\n"
+
+    def _panels_svg(self) -> str:
+        """Return what matplotlib draws, without the closing tag."""
         buffer = io.StringIO()
         blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        self.savefig(buffer, format="svg", metadata=blank)
+        with house_style(**{"svg.hashsalt": self.get_label()}):
+            FigureCanvasSVG(self).print_svg(buffer, metadata=blank)
         text = buffer.getvalue()
-        return re.sub(r'<g id="[^"]*"', "<g", re.sub(r">\n +<", ">\n<", text[text.index("<svg") :]))
+        text = text[text.index("<svg") : text.rindex("</svg>")]
+        return re.sub(r'<g id="[^"]*"', "<g", re.sub(r">\n +<", ">\n<", text))
 
     _repr_svg_ = svg
 
@@ -427,8 +462,7 @@ class Columns:
         """Add rows of colours, with shape ``(n_rows, n_samples, 4)``, and return their top."""
         step = max([LINE, *(label_height(label, self.left - 0.08) for label in labels)])
         top, height = self.sheet.bottom + 0.04, height or step * len(colours)
-        axes = self.sheet.panel(self.left, top, self.width, height)
-        axes.imshow((colours * 255).round().astype(np.uint8), aspect="auto", interpolation="none")
+        self.sheet.picture(colours, (self.left, top, self.width, height))
         if len(self.starts) > 1:
             self.sheet.boxes([(x - 0.01, top, 0.02, height) for x in self.starts[1:]], ["white"])
         for row, label in enumerate(labels):

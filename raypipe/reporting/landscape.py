@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from threadpoolctl import threadpool_limits
 
 from raypipe.clustering.partition import Clustering
 from raypipe.reporting.blocks import Blocks, Plot, plain, public
@@ -27,6 +26,7 @@ from raypipe.reporting.figures import (
     shortened,
 )
 from raypipe.reporting.source import NoData, Source, clinical_tracks, colour
+from raypipe.reporting.t_sne import t_sne
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import directions, fit_scaler, standardise
 from raypipe.stats.seeds import generator
@@ -93,17 +93,6 @@ def dots(axes: Axes, xy: np.ndarray, clusters: np.ndarray) -> None:
     axes.scatter(xy[mixed, 0], xy[mixed, 1], s=dot_size(len(xy)), c=tints, linewidths=0)
 
 
-def t_sne(components: np.ndarray, seed: int) -> np.ndarray:
-    """Return the places of samples, from their leading principal components."""
-    from sklearn.manifold import TSNE
-
-    start = components[:, :2] / components[:, 0].std() * 1e-4
-    perplexity = min(30, (len(components) - 1) / 3)
-    tsne = TSNE(perplexity=perplexity, init=start, max_iter=500, random_state=seed % 2**32)
-    with threadpool_limits(1):
-        return tsne.fit_transform(components)
-
-
 def unscaled_panels(sheet: Sheet, labels: list[tuple[str, str, str]]) -> list[Axes]:
     """Return panels for maps, whose axes have names but no units."""
     panels = sheet.panels(labels, 2.5 if len(labels) == 2 else 1.7)
@@ -129,7 +118,7 @@ def map_panels(sheet: Sheet, points: np.ndarray, seed: int) -> list[tuple[Axes, 
         components = centred @ principal_components(centred, MAP_DIMENSIONS).axes
         if components.shape[1] < 2:
             raise NoData("map")
-        found["t-SNE"] = t_sne(components, seed)
+        found["t-SNE"] = t_sne(components)
         if find_spec("umap"):
             from umap import UMAP
 
@@ -164,9 +153,8 @@ def correlations(source: Source) -> Blocks:
         left = rows.left + i * width
         sheet.write(left, rows.top - 0.08, shortened(str(assay), width - 0.1), color=GREY)
         if rho.size:
-            axes = sheet.panel(left, rows.top, width - 0.08, LINE * len(factors))
-            colours = (diverging(rho * LIMIT) * 255).round().astype(np.uint8)
-            axes.imshow(colours, aspect="auto", interpolation="none")
+            box = left, rows.top, width - 0.08, LINE * len(factors)
+            sheet.picture(diverging(rho * LIMIT), box)
     sheet.scale(DIVERGING, "−1", "+1", "Spearman's ρ")
     caption = (
         "A column for each of the features that follow a factor most closely; a cell is blank "
@@ -196,7 +184,7 @@ def variance(source: Source) -> Blocks:
         cells = [(x, y - LINE / 2, step - 0.02, LINE - 0.01) for y in rows.y]
         sheet.boxes(cells, colormaps["Blues"](0.55 * shade))
         for y, value in zip(rows.y, values, strict=True):
-            sheet.write(x + step / 2, y - 0.005, f"{value:.0%}", "center", size=6, zorder=3)
+            sheet.write(x + step / 2, y - 0.005, f"{value:.0%}", "center", size=6)
     caption = (
         f"The {len(leading)} of {n_scores:,} factors and pathways that explain most, each alone. "
         "They overlap, so the shares do not add up. In full: variance_explained.tsv."
@@ -217,7 +205,7 @@ def assay_maps(source: Source) -> Blocks:
             z = np.nan_to_num(scaler.standardise(assay.values[rows]))
             components = z @ principal_components(z, MAP_DIMENSIONS).axes
             if components.shape[1] > 1:
-                found[name] = t_sne(components, source.summary["seed"]), source.clusters[rows]
+                found[name] = t_sne(components), source.clusters[rows]
     if not found:
         raise NoData("maps")
     sheet = Sheet()

@@ -106,7 +106,7 @@ def _differences(source: Source, table: pd.DataFrame) -> Sheet:
                 tint = "white" if abs(value) > 0.6 * LIMIT else INK
                 text = f"{value:+.1f}".replace("-", "−")
                 text = f"({text})" if (*name, cluster) in arbitrary else text
-                sheet.write(x + step / 2, y - 0.005, text, "center", size=6, color=tint, zorder=3)
+                sheet.write(x + step / 2, y - 0.005, text, "center", size=6, color=tint)
     sheet.key(source.key)
     sheet.scale(DIVERGING, f"−{LIMIT}", f"+{LIMIT}", "Standard deviations from the other subtypes")
     return sheet

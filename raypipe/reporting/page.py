@@ -141,16 +141,26 @@ class Report(NamedTuple):
     """A page, each of its figures by name as an object and as SVG, and what could not be drawn."""
 
     html: str
-    sheets: dict[str, Sheet]
+    drawn: dict[str, Sheet]
     svgs: dict[str, str]
     warnings: list[Note]
     formats: Sequence[str] = ()
 
+    @property
+    def sheets(self) -> dict[str, Sheet]:
+        """The figures as matplotlib's own, to edit or to save."""
+        return {name: sheet.complete() for name, sheet in self.drawn.items()}
+
+    @property
+    def without_links(self) -> str:
+        """The page for a place where the tables that it names do not lie beside it."""
+        return re.sub(r'<a href="(\w+\.tsv)">\1</a>', r"\1", self.html)
+
     def files(self, name: str = REPORT) -> dict[str, bytes]:
         """Return the page and its figures as the files of a result."""
         figures = {f"figures/{title}.svg": svg.encode() for title, svg in self.svgs.items()}
-        for title, format in product(self.sheets, self.formats):
-            figures[f"figures/{title}.{format}"] = self.sheets[title].encoded(format)
+        for title, format in product(self.drawn, self.formats):
+            figures[f"figures/{title}.{format}"] = self.drawn[title].encoded(format)
         return {**figures, name: self.html.encode()}
 
 
@@ -204,9 +214,9 @@ def figure(source: Source, name: str, **chosen: Any) -> Sheet:
         for title, parts in sections(source).items():
             for part in parts:
                 _blocks(source, title, [part], report)
-                if name in report.sheets:
-                    return report.sheets[name]
-    raise InputError(f"This result has no figure {name!r}. It has {list(report.sheets)}.")
+                if name in report.drawn:
+                    return report.drawn[name].complete()
+    raise InputError(f"This result has no figure {name!r}. It has {list(report.drawn)}.")
 
 
 def _with_options(source: Source, chosen: Mapping[str, Any]) -> Source:
@@ -257,7 +267,7 @@ def _filed(source: Source, plot: Plot, report: Report) -> Plot:
     width, height = source.options.width, source.options.height
     if width or height:
         plot.sheet.fit(*(size and size / MILLIMETRES for size in (width, height)))
-    report.svgs[name], report.sheets[name] = plot.sheet.svg(), plot.sheet
+    report.svgs[name], report.drawn[name] = plot.sheet.svg(), plot.sheet
     return replace(plot, name=name)
 
 

@@ -26,6 +26,8 @@ _FIELDS = {
 }
 _MAX_UNNAMED = 30_000
 """Beyond this many, an assay's features that have no gene are left out of the search."""
+_MAX_EXPLAINED = 10_000
+"""Beyond this many samples, their reasons would outweigh the rest of the page ten times."""
 
 
 @public
@@ -133,7 +135,8 @@ def _samples(source: Source) -> dict[str, Any]:
         "spellings": [spelt["name"].tolist(), table.index.get_indexer(spelt["sample"]).tolist()],
         "clusters": source.clusters.tolist(),
         "fields": [[*words, _values(values.reindex(table.index))] for *words, values in fields],
-        "reasons": _reasons(source, table.index),
+        "reasons": _reasons(source, table.index) if len(table) <= _MAX_EXPLAINED else [],
+        "unexplained": len(table) > _MAX_EXPLAINED and source.has("margins"),
     }
 
 
@@ -150,9 +153,12 @@ def _reasons(source: Source, samples: pd.Index) -> list[dict[str, Any]]:
         names = rows["score"].map({name: plain(name) for name in rows["score"].unique()})
         named.append((f"Leading {kind}s", rows, names))
     if len(rows := source.rows("patient_features")):
-        levels = zip(feature_names(rows), rows["assay"], rows["z"] >= 0, strict=True)
+        kinds = rows[["assay", "feature", "gene"]].assign(high=rows["z"] >= 0)
+        codes = kinds.groupby(list(kinds), sort=False, dropna=False).ngroup().to_numpy()
+        kinds = kinds.drop_duplicates()
+        levels = zip(feature_names(kinds), kinds["assay"], kinds["high"], strict=True)
         names = [f"{name}: {_level(source, assay, high)}" for name, assay, high in levels]
-        named.append(("Leading features", rows, pd.Series(names)))
+        named.append(("Leading features", rows, pd.Series(names).iloc[codes]))
     found = []
     for title, rows, names in named:
         codes, distinct = pd.factorize(names)

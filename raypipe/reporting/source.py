@@ -108,9 +108,11 @@ class Source:
     def rows(self, name: str, **where: Any) -> pd.DataFrame:
         """Return the rows of a table that have these values, however few."""
         table = self.tables.get(name, pd.DataFrame(columns=list(where)))
-        for column, value in where.items():
-            table = table[table[column] == value]
-        return table
+        wanted = [
+            (table[column] == value).to_numpy(bool, na_value=False)
+            for column, value in where.items()
+        ]
+        return table[np.logical_and.reduce(wanted)] if wanted else table
 
     def entry(self, name: str) -> Any:
         """Return an entry of the summary, or raise `NoData` if it is absent or empty."""
@@ -264,7 +266,7 @@ def chosen_genes(source: Source, assay: str) -> tuple[pd.DataFrame, np.ndarray]:
     if not columns:
         return pd.DataFrame(), np.empty((len(source.clusters), 0))
     found, positions = source.cohort.assays[assay], pd.unique(np.array(columns))
-    return feature_labels(found, positions), found.values[:, positions].astype(float)
+    return feature_labels(found, positions), found.take(positions).astype(float)
 
 
 def _features(source: Source, assay: str, gene: str) -> list[int]:
@@ -273,7 +275,7 @@ def _features(source: Source, assay: str, gene: str) -> list[int]:
     named = np.flatnonzero(pd.Index(found.features).str.casefold() == name)
     columns = named if len(named) else links["feature"][links["gene"].str.casefold() == name]
     columns = np.unique(columns).astype(int)
-    spread = pd.DataFrame(found.values[:, columns]).std().to_numpy()
+    spread = pd.DataFrame(found.take(columns)).std().to_numpy()
     return columns[np.argsort(-spread, kind="stable")[:_MAX_PER_GENE]].tolist()
 
 

@@ -40,6 +40,7 @@ from raypipe.reporting.source import MIN_GROUP, NoData, Source, colour, time_uni
 from raypipe.stats.kaplan_meier import kaplan_meier, still_followed
 from raypipe.stats.survival import FollowUp
 
+_MAX_POINTS = 500
 _MAX_BANDS, _MAX_SCORES, _MIN_AT_RISK = 3, 10, 5
 _REACH = 5
 """The axis of a forest plot ends at this many doublings."""
@@ -109,7 +110,7 @@ def curves(source: Source, endpoint: str) -> Blocks:
         if source.anonymous:
             axes.plot(rows["time"], rows["survival"], "o-", color=tint)
             continue
-        censored = rows[rows["censored"] > 0]
+        censored, rows = (_thinned(part, end) for part in (rows[rows["censored"] > 0], rows))
         rows = pd.concat([rows, rows.tail(1).assign(time=ends[cluster])])
         axes.step(rows["time"], rows["survival"], where="post", color=tint)
         axes.plot(censored["time"], censored["survival"], "|", color=tint, markeredgewidth=0.6)
@@ -138,8 +139,17 @@ def curves(source: Source, endpoint: str) -> Blocks:
         caption += "Ticks mark censoring"
         caption += ", and bands are 95% intervals." if len(whole) <= _MAX_BANDS else "."
         caption += "" if horizon else f" A curve ends where under {_MIN_AT_RISK} remain at risk."
-    caption += " The p-value is by permutation, over all follow-up."
+    caption += f" The p-value is {'by permutation, ' * bool(found.get('permutations'))}"
+    caption += "over all follow-up."
     yield Plot(f"survival_{endpoint}", f"{endpoint} by {source.noun}", caption, sheet)
+
+
+def _thinned(curve: pd.DataFrame, end: float) -> pd.DataFrame:
+    """Return a long curve's start, and its last point in each stretch that is too short to see."""
+    if len(curve) <= _MAX_POINTS:
+        return curve
+    last = ~np.ceil(curve["time"] / end * _MAX_POINTS).duplicated(keep="last")
+    return curve[last | (curve.index == curve.index[0])]
 
 
 def _reliable(curve: pd.DataFrame) -> float:

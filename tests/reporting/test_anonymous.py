@@ -11,6 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raypipe
+from raypipe.data.cohort import Outcomes
+from raypipe.evaluation import Subject
+from raypipe.evaluation.clinical import clinical
 from raypipe.notes import as_json, note
 from raypipe.reporting import page, survival
 from raypipe.reporting.anonymity import POOLED, anonymised, count, hidden
@@ -144,3 +147,25 @@ def test_a_name_is_replaced_wherever_a_table_holds_it(source, column):
         Source(source.store, source.record, {**source.tables, "new": table}, source.summary)
     )
     assert not set(found.tables["new"][column]) & set(table[column])
+
+
+@pytest.mark.parametrize(
+    ("coarse", "shown"),
+    [
+        (lambda age: np.where(age < 31, "young", "old"), False),
+        (lambda age: np.where(age < 33, "young", "old"), False),
+        (lambda age: np.where(age % 2, "odd", "even"), True),
+    ],
+    ids=["nested", "cut elsewhere", "unrelated"],
+)
+def test_a_variable_that_regroups_another_cannot_give_away_a_hidden_cell(source, coarse, shown):
+    age = np.arange(len(source.clusters))
+    columns = {"fine": np.array(["a", "b", "c"])[np.digitize(age, [29, 31])], "coarse": coarse(age)}
+    outcomes = Outcomes(pd.DataFrame(columns), covariates=list(columns))
+    subject = Subject(None, outcomes, None, source.clusters, {})
+    tables = {"clusters": source.samples, **clinical(subject, None, 0).tables}
+    source = replace(source, tables=tables, artifacts={"outcomes": outcomes.to_parts()})
+
+    variables = set(anonymised(source).table("patient_characteristics")["variable"])
+
+    assert "fine" in variables and ("coarse" in variables) == shown

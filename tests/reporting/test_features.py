@@ -3,11 +3,15 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pytest
 from matplotlib.colors import to_hex
+from sklearn.manifold import TSNE, trustworthiness
 from sklearn.neighbors import NearestNeighbors
 
 from raypipe.reporting import alterations, landscape, search
 from raypipe.reporting.source import Source
+from raypipe.reporting.t_sne import t_sne
+from tests.support.planted import planted
 
 
 def with_table(result, **tables):
@@ -27,7 +31,7 @@ def test_the_heatmap_has_each_factors_correlations_by_assay_and_no_pathway(resul
 
     (plot,) = landscape.correlations(with_table(result, score_features=table))
 
-    images = [axes.images[0].get_array().astype(int) for axes in plot.sheet.axes]
+    images = [axes.images[0].get_array().astype(int) for axes in plot.sheet.complete().axes]
     redness = [np.sign((image[..., 0] - image[..., 2]) // 10).tolist() for image in images]
     assert redness == [[[-1, 1], [0, 1]], [[0], [-1]]]  # LF2, the stronger, and then LF1.
 
@@ -66,7 +70,7 @@ def test_the_oncoprint_colours_each_cell_by_its_variant_class(result):
 
     (plot,) = alterations.oncoprint(with_table(result, oncoprint_cells=cells), "mutations")
 
-    pixels = plot.sheet.axes[1].images[0].get_array().reshape(-1, 4)
+    pixels = plot.sheet.complete().axes[1].images[0].get_array().reshape(-1, 4)
     assert sorted(np.unique(pixels, axis=0, return_counts=True)[1])[:2] == [2, len(cells) - 2]
     assert {"Missense", "Nonsense"} <= {text.get_text() for text in plot.sheet.texts}
 
@@ -86,3 +90,15 @@ def test_twenty_thousand_genes_in_four_assays_take_under_three_megabytes(result)
     assert [len(assay["signs"]) for assay in box.data["genes"]] == [60_000] * 4
     assert len(json.dumps(box.data, separators=(",", ":"))) < 3e6
     assert box.data["samples"]["spellings"] == [["as typed"], [4]]
+
+
+def test_the_map_keeps_neighbours_as_well_as_that_of_scikit_learn():
+    points = planted(np.random.default_rng(0), np.arange(100) % 4, 10, 1)
+    start = points[:, :2] / points[:, 0].std() * 1e-4
+    expected = TSNE(init=start, max_iter=500, random_state=0).fit_transform(points)
+
+    found = t_sne(points)
+
+    assert trustworthiness(points, found) > trustworthiness(points, expected) - 0.01
+    assert found.std() / expected.std() == pytest.approx(1, abs=0.3)
+    assert np.isfinite(t_sne(points[:2].repeat(20, axis=0))).all()

@@ -20,7 +20,7 @@ import raypipe
 from raypipe.execution.steps import Stage
 from raypipe.io.audit import Audit
 from raypipe.pipeline.result import describe_result
-from raypipe.reporting import answer, landscape, survival
+from raypipe.reporting import answer, audit, landscape, page, survival
 from raypipe.reporting import source as sources
 from raypipe.reporting.blocks import p_value
 from raypipe.reporting.source import colour, spread
@@ -128,13 +128,40 @@ def test_a_large_cohort_is_thinned_without_losing_a_cluster(sizes):
     np.testing.assert_array_equal(np.bincount(clusters[shown]), np.ceil(share * np.array(sizes)))
 
 
+def labels_of(svg):
+    texts = ElementTree.fromstring(svg).iterfind(".//{*}text")
+    return sorted((t.text, round(float(t.get("x")), 0), round(float(t.get("y")), 0)) for t in texts)
+
+
+def test_a_long_curve_is_thinned_and_stays_on_its_course(source):
+    times = np.arange(20_000.0)
+    curve = {"time": times, "survival": np.exp(-times / 9000), "at_risk": 20_000 - times}
+    table = pd.DataFrame(curve).assign(endpoint="OS", cluster=1, censored=1, lower=0, upper=1)
+
+    (plot,) = survival.curves(
+        replace(source, tables={**source.tables, "survival_curves": table}), "OS"
+    )
+
+    x, y = plot.sheet.axes[0].lines[0].get_data()
+    np.testing.assert_allclose(y, np.exp(-x / 9000))
+    assert x[0] == 0 and np.diff(x).max() < 50 and len(plot.sheet.svg()) < 200_000
+
+
+def test_a_page_without_links_has_the_same_words(source, monkeypatch):
+    monkeypatch.setattr(page, "sections", lambda source: {"Audit": [audit.tables]})
+    report = page.draw(source)
+    assert '<a href="clusters.tsv">' in report.html and '.tsv">' not in report.without_links
+    assert re.sub("</?a[^>]*>", "", report.html) == re.sub("</?a[^>]*>", "", report.without_links)
+
+
 def test_a_notebook_gets_the_answer_and_figures(result, matrices, tmp_path):
     shown = result._repr_html_()
     assert "3 distinct subtypes" in shown and "What marks each?" in shown and "<script" not in shown
     loaded = raypipe.load(matrices[0])
     loaded.figure("consensus").savefig(tmp_path / "consensus.pdf")
     assert (tmp_path / "consensus.pdf").read_bytes().startswith(b"%PDF")
-    assert loaded.figure("map")._repr_svg_().encode() == loaded.version.read("figures/map.svg")
+    shown, stored = loaded.figure("map")._repr_svg_(), loaded.version.read("figures/map.svg")
+    assert labels_of(shown) == labels_of(stored)
     with pytest.raises(raypipe.InputError, match="heatmap"):
         loaded.figure("survival")
 

@@ -32,7 +32,7 @@ function explained(term, meaning) {
 }
 
 function showSample(data, sample) {
-  const { names, clusters, fields, reasons } = data.samples;
+  const { names, clusters, fields, reasons, unexplained } = data.samples;
   const subtype = data.subtypes[clusters[sample]];
   const facts = fields
     .filter(([, , values]) => values[sample] !== null)
@@ -63,6 +63,7 @@ function showSample(data, sample) {
     table(["This sample", ""], facts),
     ...tables,
     own.flat().length ? caption(key) : "",
+    unexplained ? caption("Its reasons are in patient_scores.tsv and patient_features.tsv.") : "",
   ];
 }
 
