@@ -1,20 +1,23 @@
 """What each part of the evaluation takes: an embedded and clustered cohort with its outcomes."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import numpy as np
 import pandas as pd
-from scipy.stats import false_discovery_control
 
 from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.embedding.interface import Embedding
+from raypipe.execution.work import Work
 from raypipe.storage.records import Findings
 
 LEVEL = 0.05
 MIN_GROUP = 5
 """A cluster needs this many patients for an estimate of its own."""
+
+Shared = TypeVar("Shared")
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,18 @@ class Subject:
     embedding: Embedding | None = None
 
 
-def q_values(p_values: np.ndarray | pd.Series) -> np.ndarray:
-    """Adjust one family by Benjamini and Hochberg's method. NaN is no test, and stays NaN."""
-    adjusted = np.array(p_values, float)
-    tested = ~np.isnan(adjusted)
-    if tested.any():
-        adjusted[tested] = false_discovery_control(adjusted[tested])
-    return adjusted
+def as_tasks(
+    work: Work, name: str, shared: Shared, calls: Sequence[Callable[[Shared], Answer]]
+) -> list[Answer]:
+    """Return ``call(shared)`` for each of `calls`, which are module-level functions or partials.
+
+    These tasks are too short to be worth saving, so they may return anything, such as tables.
+    """
+    return replace(work, checkpoints=None).map(name, _call, shared, calls, stacked=False)
+
+
+def _call(shared: Shared, call: Callable[[Shared], Answer], device: str) -> Answer:
+    return call(shared)
 
 
 def entries(findings: Findings, kind: str) -> Mapping[str, Mapping[str, object]]:
@@ -62,10 +70,12 @@ def splits(clusters: pd.DataFrame) -> Iterator[tuple[str, np.ndarray, np.ndarray
     """
     if "subgroup" not in clusters:
         return
-    paths = clusters["subgroup"].reset_index(drop=True).dropna().astype(str).str.split(".")
-    for depth in range(1, paths.str.len().max()):
-        deeper = paths[paths.str.len() > depth]
-        children = deeper.str[: depth + 1].str.join(".")
-        for parent, own in children.groupby(deeper.str[:depth].str.join(".")):
-            if own.nunique() > 1:
-                yield str(parent), own.index.to_numpy(), own.to_numpy(str)
+    codes, leaves = pd.factorize(clusters["subgroup"])
+    paths = [str(leaf).split(".") for leaf in leaves]
+    for depth in range(1, max(map(len, paths), default=0)):
+        for parent in sorted({".".join(path[:depth]) for path in paths if len(path) > depth}):
+            below = [str(leaf).startswith(f"{parent}.") for leaf in leaves]
+            members = np.flatnonzero(np.array([*below, False])[codes])
+            children = np.array([".".join(path[: depth + 1]) for path in paths])[codes[members]]
+            if (children != children[0]).any():
+                yield parent, members, children

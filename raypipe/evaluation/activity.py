@@ -1,6 +1,7 @@
 """Gene-set activity: the mean z-score of a set's features, beside that of random sets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
+from raypipe.evaluation import as_tasks
+from raypipe.execution.work import Work
 from raypipe.notes import note
 from raypipe.stats.ranks import contrasts
 from raypipe.stats.scaling import Scaler, fit_scaler, moments, row_blocks
@@ -45,6 +48,8 @@ class SetScores(NamedTuple):
 def set_scores(cohort: Cohort, name: str, sets: GeneSets, min_features: int) -> SetScores | None:
     """Return the mean z-score of each set with enough features that vary, if there is such."""
     assay = cohort.assays[name]
+    if own_genes(assay).empty:
+        return None
     members = pd.Series(sets, dtype=object, name="gene").explode().rename_axis("set").reset_index()
     links = members.merge(own_genes(assay))[["set", "feature"]].drop_duplicates()
     scaler = _scaler(assay, links)
@@ -55,10 +60,20 @@ def set_scores(cohort: Cohort, name: str, sets: GeneSets, min_features: int) -> 
     codes, names = pd.factorize(links["set"])
     cells = np.ones(len(links), np.float32), (scaler.columns.searchsorted(links["feature"]), codes)
     matrix = sparse.csr_array(cells, shape=(len(scaler.columns), len(names)))
-    standard = map(scaler.standardise, row_blocks(assay.values))
+    sizes, standard = np.bincount(codes), map(scaler.standardise, row_blocks(assay.values))
     with np.errstate(invalid="ignore"):
-        means = [np.nan_to_num(z) @ matrix / (~np.isnan(z) @ matrix) for z in standard]
-    return SetScores(name, names, np.bincount(codes), np.vstack(means))
+        means = [np.divide(*_sums(z, matrix, sizes)) for z in standard]
+    return SetScores(name, names, sizes, np.vstack(means))
+
+
+def _sums(z: np.ndarray, sets: sparse.csr_array, sizes: np.ndarray) -> np.ndarray:
+    """Return each sample's sum over each set and the number of its terms, and spoil `z`."""
+    gaps = np.isnan(z)
+    z[gaps], partly = 0, gaps.any(axis=1) & ~gaps.all(axis=1)
+    counts = np.outer(~gaps.all(axis=1), sizes).astype(np.float32)
+    if partly.any():
+        counts[partly] = ~gaps[partly] @ sets
+    return np.stack([z @ sets, counts])
 
 
 def activity_assays(cohort: Cohort) -> list[str]:
@@ -76,6 +91,8 @@ def score_markers(cohort: Cohort) -> SetScores | None:
 def _scaler(assay: Assay, links: pd.DataFrame) -> Scaler:
     """Return the scaler of the linked features that vary."""
     linked = np.unique(links["feature"].to_numpy(int))
+    if 2 * len(linked) > len(assay.features):  # Then a copy would cost more than it saves.
+        return fit_scaler(assay.values, np.isin(range(len(assay.features)), linked), len(linked))
     scaler = fit_scaler(assay.values[:, linked], np.ones(len(linked), bool), len(linked))
     return scaler._replace(columns=linked[scaler.columns])
 
@@ -86,16 +103,13 @@ def _size_steps(sizes: np.ndarray) -> np.ndarray:
     return np.unique(np.geomspace(sizes.min(), sizes.max(), int(steps) + 2).round().astype(int))
 
 
-def random_scores(
+def _random_scores(
     values: np.ndarray, scaler: Scaler, sizes: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Return the mean z-scores of random sets of the scaler's features.
+) -> Iterator[np.ndarray]:
+    """Yield the mean z-scores of random sets of the scaler's features, for blocks of samples.
 
-    Each draw grows through the rising `sizes`, so all of them cost no more than the largest.
-
-    Returns
-    -------
-    Shape ``(len(sizes), n_samples, DRAWS)``, NaN where a sample has none of a set's features.
+    Each draw grows through the rising `sizes`, so all of them cost no more than the largest. A
+    block has a column for each size and draw, NaN where a sample has none of that set's features.
     """
     n_features, largest = len(scaler.columns), sizes[-1]
     drawn = np.array([rng.choice(n_features, largest, replace=False) for _ in range(DRAWS)])
@@ -104,14 +118,29 @@ def random_scores(
     added = sparse.csr_array(
         (np.ones(drawn.size, np.float32), cells), shape=(n_features, len(sizes) * DRAWS)
     )
+    lengths = np.diff(sizes, prepend=0).repeat(DRAWS)
+    for block in row_blocks(values):
+        parts = _sums(scaler.standardise(block), added, lengths)
+        with np.errstate(invalid="ignore"):
+            means = np.divide(*parts.reshape(2, len(block), len(sizes), DRAWS).cumsum(axis=2))
+        yield means.reshape(len(block), -1)
 
-    def totals(block: np.ndarray) -> np.ndarray:
-        return (block @ added).reshape(len(block), len(sizes), DRAWS).cumsum(axis=1)
 
-    standard = map(scaler.standardise, row_blocks(values))
-    with np.errstate(invalid="ignore"):
-        means = [totals(np.nan_to_num(z)) / totals(~np.isnan(z)) for z in standard]
-    return np.vstack(means).swapaxes(0, 1)
+def cluster_sums(members: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return each cluster's counts, totals and squares, which add up over blocks of patients."""
+    gaps = np.isnan(values)
+    filled = np.where(gaps, 0, values).astype(float)
+    return np.stack([members @ ~gaps, members @ filled, members @ filled**2])
+
+
+def differences_of_sums(sums: np.ndarray, least_spread: float = 0) -> np.ndarray:
+    """Return `differences` from `cluster_sums`. It is 0 with under two values on a side."""
+    counts, totals, squares = sums
+    n, total = counts.sum(axis=0), totals.sum(axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        spread = np.sqrt(squares.sum(axis=0) / n - (total / n) ** 2)
+        found = (totals / counts - (total - totals) / (n - counts)) / spread
+    return np.where((np.minimum(counts, n - counts) >= 2) & (spread > least_spread), found, 0)
 
 
 def differences(clusters: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -130,38 +159,57 @@ def random_range(assay: Assay, clusters: np.ndarray, sizes: np.ndarray, seed: in
     Shape ``(2, n_clusters, len(sizes))``.
     """
     steps, rng = _size_steps(sizes), generator(seed, "explain", "random sets")
-    drawn = random_scores(assay.values, _scaler(assay, own_genes(assay)), steps, rng)
-    found = np.stack([differences(clusters, scores) for scores in drawn], axis=-1)
-    limits = np.quantile(found, [0.025, 0.975], axis=1)
+    members, start, sums = (clusters == np.unique(clusters)[:, None]).astype(float), 0, 0
+    for scores in _random_scores(assay.values, _scaler(assay, own_genes(assay)), steps, rng):
+        sums += cluster_sums(members[:, start : (start := start + len(scores))], scores)
+    found = differences_of_sums(np.array(sums)).reshape(len(members), len(steps), DRAWS)
+    limits = np.quantile(found, [0.025, 0.975], axis=2)
     return np.apply_along_axis(lambda at: np.interp(np.log(sizes), np.log(steps), at), 2, limits)
 
 
-def gene_set_activity(cohort: Cohort, clusters: np.ndarray, own: GeneSets, seed: int) -> Findings:
+def gene_set_activity(
+    cohort: Cohort, clusters: np.ndarray, own: GeneSets, seed: int, work: Work
+) -> Findings:
     """Score each sample and describe each cluster by gene sets, markers and its `own` signatures.
 
     The clusters are described by the gene sets in every assay of genes. All else comes from the
     best assay that reaches any of its sets.
     """
-    best = activity_assays(cohort)
-    sets = {
-        name: set_scores(cohort, name, cohort.gene_sets, MIN_FEATURES) for name in cohort.assays
-    }
-    signatures = (set_scores(cohort, name, own, 1) for name in [*best, *cohort.assays] if own)
-    signed, markers = next(filter(None, signatures), None), score_markers(cohort)
+    best, describe = activity_assays(cohort), partial(_describe, clusters=clusters, seed=seed)
+    calls = [partial(describe, assays=[name]) for name in cohort.assays]
+    calls.append(partial(describe, assays=best, sets=MARKERS, least=MIN_MARKERS))
+    calls.append(partial(describe, assays=[*best, *cohort.assays], sets=own, least=1))
+    *found, markers, signed = as_tasks(work, "gene set activity", cohort, calls)
+    sets = dict(zip(cohort.assays, found, strict=True))
     by_sample = {
         "gene_set_scores": next(filter(None, map(sets.get, best)), None),
         "marker_scores": markers,
         "signature_scores": signed,
     }
-    by_cluster = [("activity", scores) for scores in sets.values()]
+    by_cluster = [("activity", one) for one in found]
     by_cluster += [("marker_score_activity", markers), ("signature_activity", signed)]
-    parts = [{title: _by_sample(one, cohort)} for title, one in by_sample.items() if one]
-    parts += [{title: _by_cluster(one, clusters, cohort, seed)} for title, one in by_cluster if one]
-    absent = [name for name in own if not signed or name not in signed.names]
+    parts = [{title: _by_sample(one[0], cohort)} for title, one in by_sample.items() if one]
+    parts += [{title: one[1]} for title, one in by_cluster if one]
+    absent = [name for name in own if not signed or name not in signed[0].names]
     warnings = [
         note("signatures_without_score", n=len(absent), pathway=name) for name in absent[:1]
     ]
     return Findings.merge([*map(Findings, parts), Findings(warnings=warnings)])
+
+
+def _describe(
+    cohort: Cohort,
+    clusters: np.ndarray,
+    seed: int,
+    assays: list[str],
+    sets: GeneSets | None = None,
+    least: int = MIN_FEATURES,
+) -> tuple[SetScores, pd.DataFrame] | None:
+    """Score `sets`, or else the study's gene sets, in the first of `assays` that reaches any."""
+    sets = cohort.gene_sets if sets is None else sets
+    found = (set_scores(cohort, name, sets, least) for name in assays if sets)
+    scores = next(filter(None, found), None)
+    return scores and (scores, _by_cluster(scores, clusters, cohort, seed))
 
 
 def _by_sample(scores: SetScores, cohort: Cohort) -> pd.DataFrame:

@@ -15,11 +15,12 @@ from raypipe.data.variables import (
     recorded_confounders,
     words,
 )
-from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.evaluation import LEVEL, MIN_GROUP, Subject
 from raypipe.evaluation.activity import score_markers
 from raypipe.evaluation.hazards import complete_cases, followed
 from raypipe.notes import note
 from raypipe.stats.group_tests import DRAWS, Test, anova, contingency
+from raypipe.stats.ranks import q_values
 from raypipe.stats.seeds import generator
 from raypipe.stats.survival import logrank_test
 from raypipe.storage.records import Findings
@@ -80,9 +81,9 @@ def family(tests: Iterable[tuple[Mapping[str, object], Test | None]]) -> pd.Data
     return table.assign(q_value=q_values(table["p_value"]))
 
 
-def clinical(subject: Subject, unseen: Subject, seed: int) -> Findings:
-    """Test every variable on `unseen`, whose clusters know no outcome, and describe `subject`."""
-    outcomes = subject.outcomes
+def clinical(subject: Subject, unseen: Subject | None, seed: int) -> Findings:
+    """Describe `subject` by every variable, and test it, or `unseen` if it was supervised."""
+    outcomes, unseen = subject.outcomes, unseen or subject
     kept, reasons = variables(outcomes)
     known = unseen.outcomes.clinical.notna()
     tests = family(

@@ -4,19 +4,20 @@ These features shaped the scores and clusters, so tests on them are circular. Th
 thresholds only choose what is listed, and the tables give effects without p-values.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.stats import false_discovery_control
 
-from raypipe.data.cohort import Assay, Cohort, feature_labels
-from raypipe.evaluation import LEVEL, Subject
-from raypipe.stats.group_tests import over_representation
-from raypipe.stats.ranks import Association, contrasts, leading, spearman
-from raypipe.stats.scaling import directions, fit_scaler, standardise
+from raypipe.data.cohort import Assay, feature_labels
+from raypipe.evaluation import LEVEL, Subject, as_tasks
+from raypipe.execution.work import Work
+from raypipe.stats.group_tests import evenly, over_representation, unit_columns, variance_inflation
+from raypipe.stats.ranks import Association, contrasts, leading, q_values, ranks, spearman
+from raypipe.stats.scaling import directions, fit_scaler, moments, standardise
 from raypipe.storage.records import Findings
 
 MIN_SET_SIZE = 5
@@ -31,49 +32,80 @@ _LOG2_SCALES = ("counts", "tpm", "linear", "intensity", "copies")
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def enriched_sets(
-    assay: Assay, columns: np.ndarray, lists: pd.DataFrame, gene_sets: Mapping[str, list[str]]
+class _Listed(NamedTuple):
+    """Features that were chosen by their `statistics` against a `contrast` between patients."""
+
+    about: dict[str, object]
+    features: pd.Series
+    contrast: np.ndarray
+    statistics: np.ndarray
+
+
+def membership(gene_sets: Mapping[str, list[str]], genes: pd.Index) -> sparse.csr_array:
+    """Return 1 where a set holds one of `genes`, shape ``(len(gene_sets), len(genes))``."""
+    columns = genes.get_indexer(pd.Index([gene for one in gene_sets.values() for gene in one]))
+    rows = np.repeat(np.arange(len(gene_sets)), list(map(len, gene_sets.values())))[columns >= 0]
+    cells = np.ones(len(rows), bool), (rows, columns[columns >= 0])
+    return sparse.csr_array(cells, shape=(len(gene_sets), len(genes))).astype(int)
+
+
+def mean_of_features(genes: np.ndarray, features: np.ndarray, width: int) -> sparse.csr_array:
+    """Return the weights that average each gene's features, given as pairs of positions."""
+    cells = 1 / np.bincount(genes)[genes], (genes, features)
+    return sparse.csr_array(cells, shape=(genes.max() + 1, width))
+
+
+def _enriched_sets(
+    assay: Assay,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    lists: list[_Listed],
+    gene_sets: Mapping[str, list[str]],
 ) -> pd.DataFrame | None:
     """Test lists of features against the genes of the `columns` that they were chosen from.
 
-    `lists` has the column ``feature``; its other columns tell the lists apart.
+    The correlation between features is taken from the patients in `rows`.
     """
     links = assay.genes[assay.genes["feature"].isin(columns)]
-    genes, background = pd.factorize(links["gene"])
-    members = pd.Series(gene_sets, dtype=object).explode()
-    members = members[members.isin(background)]
-    members = members[members.groupby(level=0).transform("nunique") >= MIN_SET_SIZE]
-    if members.empty or lists.empty:
+    if links.empty or not lists or not gene_sets:
         return None
-    rows, names = pd.factorize(members.index)
-    cells = (np.ones(len(rows), dtype=bool), (rows, background.get_indexer(members)))
-    sets = sparse.csr_array(cells, shape=(len(names), len(background))).astype(int)
-    cells = (np.ones(len(links), dtype=bool), (links["feature"], genes))
-    linked = sparse.csr_array(cells, shape=(len(assay.features), len(background)))
-    keys, features, tables = list(lists.columns.drop("feature")), pd.Index(assay.features), []
-    for key, group in lists.groupby(keys):
-        listed = linked[features.get_indexer(group["feature"])].sum(axis=0) > 0
-        about = dict(zip(keys, key, strict=True)) | {"gene_set": names}
-        table = pd.DataFrame(about | over_representation(sets, listed)._asdict())
-        tables.append(table[table["p_value"] < LEVEL].sort_values("p_value", kind="stable"))
+    genes, background = pd.factorize(links["gene"])
+    sets = membership(gene_sets, background)
+    if not (large := sets.sum(axis=1) >= MIN_SET_SIZE).any():
+        return None
+    sets, names = sets[large], np.array(list(gene_sets), object)[large]
+    linked = mean_of_features(genes, columns.searchsorted(links["feature"]), len(columns))
+    weights, unit = sets @ linked, unit_columns(assay.values, rows, columns)
+    features, tables = pd.Index(assay.features)[columns], []
+    for one in lists:
+        inflation = variance_inflation(unit, one.contrast[rows], weights, one.statistics)
+        found = over_representation(sets, linked @ features.isin(one.features) > 0, inflation)
+        best = np.argsort(found.p_value, kind="stable")[: (found.p_value < LEVEL).sum()]
+        table = {"gene_set": names, **found._asdict()}
+        tables.append(pd.DataFrame(one.about | {title: v[best] for title, v in table.items()}))
     return pd.concat(tables)
 
 
 def prognostic_enrichment(
-    cohort: Cohort, correlated: pd.DataFrame | None, relevant_scores: Mapping[str, list[str]]
+    subject: Subject, name: str, correlated: pd.DataFrame, relevant: Mapping[str, list[str]]
 ) -> Findings:
-    """Test the features that are `correlated` with each endpoint's most relevant scores."""
-    if correlated is None:
-        return Findings()
-    parts = []
-    for endpoint, scores in relevant_scores.items():
-        relevant = correlated["score"].isin(scores[:MAX_PROGNOSTIC])
-        for name, lists in correlated[relevant].groupby("assay"):
-            assay = cohort.assays[str(name)]
-            columns, lists = np.flatnonzero(assay.discovery), lists[["score", "feature"]]
-            if (table := enriched_sets(assay, columns, lists, cohort.gene_sets)) is not None:
-                part = Findings({"prognostic_enrichment": table}).with_column("assay", str(name))
-                parts.append(part.with_column("endpoint", endpoint))
+    """Test an assay's features that are `correlated` with each endpoint's `relevant` scores."""
+    assay, parts = subject.cohort.assays[name], []
+    for endpoint, best in relevant.items():
+        own = correlated[correlated["score"].isin(best[:MAX_PROGNOSTIC])].query("assay == @name")
+        if own.empty:
+            continue
+        rows = evenly(np.flatnonzero(assay.measured), subject.clusters)
+        columns, scores = np.flatnonzero(assay.discovery), subject.scores[sorted({*own["score"]})]
+        found = spearman(scores.to_numpy()[rows], assay.values[np.ix_(rows, columns)])
+        lists = [
+            _Listed({"score": score}, listed, scores[score].to_numpy(), t)
+            for (score, listed), t in zip(own.groupby("score")["feature"], found.t, strict=True)
+        ]
+        table = _enriched_sets(assay, rows, columns, lists, subject.cohort.gene_sets)
+        if table is not None:
+            part = Findings({"prognostic_enrichment": table}).with_column("assay", name)
+            parts.append(part.with_column("endpoint", endpoint))
     return Findings.merge(parts)
 
 
@@ -84,34 +116,45 @@ class _Tested(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
 
-    def associate(
-        self, method: Callable[[np.ndarray, np.ndarray], Association], other: np.ndarray
-    ) -> Association:
-        n_blocks = -(-len(self.rows) * len(self.columns) // _BLOCK_ELEMENTS)
-        parts = [
-            method(other[self.rows], self.assay.values[np.ix_(self.rows, block)])
-            for block in np.array_split(self.columns, n_blocks)
-        ]
-        return Association(*(np.hstack(part) for part in zip(*parts, strict=True)))
-
     def names(self, positions: np.ndarray) -> np.ndarray:
         return np.array(self.assay.features)[self.columns[positions]]
 
 
-def features(subject: Subject, name: str) -> Findings:
+def _associate(
+    data: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray], columns: np.ndarray
+) -> tuple[Association, Association]:
+    values, rows, ranked, clusters = data
+    block = values[np.ix_(rows, columns)]
+    return spearman(ranked.T, block, ranked=True), contrasts(clusters, block)
+
+
+def features(subject: Subject, name: str, work: Work) -> Findings:
     """Describe the scores and the clusters by one assay."""
-    assay = subject.cohort.assays[name]
+    assay, clusters = subject.cohort.assays[name], subject.clusters
     columns = fit_scaler(assay.values, assay.discovery, MAX_TESTED).columns
     if len(columns) == 0:
         return Findings()
-    tested = _Tested(assay, np.flatnonzero(assay.measured), columns)
-    markers = _markers(tested, subject.clusters)
-    tables = {"score_features": _correlations(tested, subject.scores), "markers": markers}
+    rows = np.flatnonzero(assay.measured)
+    blocks = np.array_split(columns, -(-len(rows) * len(columns) // _BLOCK_ELEMENTS))
+    data = assay.values, rows, ranks(subject.scores.to_numpy()[rows].T), clusters[rows]
+    calls = [partial(_associate, columns=block) for block in blocks]
+    by_score, by_cluster = (
+        Association(*map(np.hstack, zip(*parts, strict=True)))
+        for parts in zip(*as_tasks(work, f"features of {name}", data, calls), strict=True)
+    )
+    tested = _Tested(assay, rows, columns)
+    markers = _markers(tested, by_cluster, clusters)
+    tables = {"score_features": _correlations(tested, by_score, subject.scores), "markers": markers}
     if not markers.empty:
         tables["marker_heatmap"] = _heatmap(assay, markers, subject)
-    lists = markers[["cluster", "direction", "feature"]]
-    if (enrichment := enriched_sets(assay, columns, lists, subject.cohort.gene_sets)) is not None:
-        tables["enrichment"] = enrichment
+    statistics = dict(zip(np.unique(clusters[rows]), by_cluster.t, strict=True))
+    lists = [
+        _Listed({"cluster": n, "direction": way}, listed, (clusters == n) * 1.0, statistics[n])
+        for (n, way), listed in markers.groupby(["cluster", "direction"])["feature"]
+    ]
+    found = _enriched_sets(assay, evenly(rows, clusters), columns, lists, subject.cohort.gene_sets)
+    if found is not None:
+        tables["enrichment"] = found
     return Findings(tables).with_column("assay", name)
 
 
@@ -145,12 +188,11 @@ def variance_explained(subject: Subject, name: str) -> Findings:
 def strongest(t: np.ndarray, listed: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows and columns of each row's `limit` largest listed statistics, best first."""
     order = leading(np.abs(t) * listed, limit)
-    rows, ranks = np.nonzero(np.take_along_axis(listed, order, axis=1))
-    return rows, order[rows, ranks]
+    rows, places = np.nonzero(np.take_along_axis(listed, order, axis=1))
+    return rows, order[rows, places]
 
 
-def _correlations(tested: _Tested, scores: pd.DataFrame) -> pd.DataFrame:
-    found = tested.associate(spearman, scores.to_numpy(float))
+def _correlations(tested: _Tested, found: Association, scores: pd.DataFrame) -> pd.DataFrame:
     rows, columns = strongest(found.t, found.below(CORRELATION_LEVEL), MAX_PER_SCORE)
     rho = found.effect[rows, columns].astype(float)
     return pd.DataFrame(
@@ -158,16 +200,17 @@ def _correlations(tested: _Tested, scores: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _markers(tested: _Tested, clusters: np.ndarray) -> pd.DataFrame:
-    found = tested.associate(contrasts, clusters)
-    listed = false_discovery_control(found.p_values, axis=1) < MARKER_LEVEL
+def _markers(tested: _Tested, found: Association, clusters: np.ndarray) -> pd.DataFrame:
+    listed = np.array([q_values(row) for row in found.p_values]) < MARKER_LEVEL
     in_log2 = tested.assay.recipe.scale in _LOG2_SCALES
     tables = []
     for direction, side in (("up", found.t > 0), ("down", found.t < 0)):
         rows, columns = strongest(found.t, listed & side, MAX_MARKERS)
         numbers, difference = np.unique(clusters[tested.rows])[rows], found.effect[rows, columns]
-        values = tested.assay.values[:, tested.columns[columns]]
-        mean = np.nanmean(np.where(clusters[:, None] == numbers, values, np.nan), 0, float)
+        mean = np.empty(len(rows))
+        for number in np.unique(numbers):
+            cells = np.ix_(clusters == number, tested.columns[columns[numbers == number]])
+            mean[numbers == number] = moments(tested.assay.values[cells]).mean
         table = {
             "cluster": numbers,
             "direction": direction,

@@ -1,16 +1,19 @@
 """Cox models of the scores and of the clusters, alone and beside the covariates."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import chi2
+from scipy.special import chdtrc
 
 from raypipe.data.cohort import Outcomes
 from raypipe.data.outcomes import stage_numbers
-from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, q_values
+from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, as_tasks
+from raypipe.execution.work import Work
 from raypipe.notes import Note, note
 from raypipe.stats.cox import CoxFits, fit_cox, likelihood_ratio, proportional_hazards, screen
+from raypipe.stats.ranks import q_values
 from raypipe.stats.scaling import standardise
 from raypipe.stats.survival import Z_95, FollowUp
 from raypipe.storage.records import Findings
@@ -19,6 +22,7 @@ MIN_EVENTS = 10
 MIN_LEVEL_SIZE = 5
 EVENTS_PER_SCORE = 10
 _MIN_OFF_MEDIAN = 5
+_SCREENED_CELLS = 1 << 19
 _REDUNDANT = 0.9
 _NO_ESTIMATE = 10.0
 """A standard error this large, per standard deviation, means that the estimate ran off."""
@@ -94,14 +98,17 @@ def _terms(column: pd.Series) -> pd.DataFrame:
 
 
 def hazards(
-    scores: pd.DataFrame, covariates: pd.DataFrame, follow_up: FollowUp, endpoint: str
+    scores: pd.DataFrame, covariates: pd.DataFrame, follow_up: FollowUp, endpoint: str, work: Work
 ) -> Findings:
     """Return each score's hazard ratio per standard deviation, and a joint model of the best."""
     scores = scores.loc[:, (scores != scores.median()).sum() >= _MIN_OFF_MEDIAN]
     if scores.empty:
         return Findings(summary={"relevant_scores": []})
     scores = pd.DataFrame(standardise(scores.to_numpy(float)), columns=scores.columns)
-    fits = screen(scores.to_numpy(), standardise(covariates.to_numpy(float)), follow_up)
+    step, terms = max(1, _SCREENED_CELLS // len(scores)), standardise(covariates.to_numpy(float))
+    blocks = [partial(_screen, columns=slice(i, i + step)) for i in range(0, scores.shape[1], step)]
+    shared = scores.to_numpy(), terms, follow_up
+    fits = CoxFits(*np.hstack(as_tasks(work, f"hazards of {endpoint}", shared, blocks)))
     adjusted = q_values(fits.p_values)
     fits = CoxFits(*np.where(fits.errors < _NO_ESTIMATE, fits, np.nan))
     table = ratios(fits).assign(q_value=adjusted, relevant=adjusted < LEVEL)
@@ -111,11 +118,18 @@ def hazards(
     found = Findings({"cox_scores": table}, {"relevant_scores": relevant})
     if not relevant:
         return found
-    repeats_a_better = np.triu(scores[relevant].corr().abs() > _REDUNDANT, 1).any(axis=0)
+    chosen = scores[relevant].to_numpy()
+    repeats_a_better = np.triu(np.abs(chosen.T @ chosen) > _REDUNDANT * len(chosen), 1).any(axis=0)
     distinct = scores[relevant].loc[:, ~repeats_a_better]
     best = distinct.iloc[:, : follow_up.event.sum() // EVENTS_PER_SCORE]
-    joint = _joint_model(pd.concat([best, covariates], axis=1), follow_up, endpoint)
-    return Findings.merge([found, joint])
+    fit = partial(_joint_model, follow_up=follow_up, endpoint=endpoint)
+    both = pd.concat([best, covariates], axis=1)
+    return Findings.merge([found, *as_tasks(work, f"joint model of {endpoint}", both, [fit])])
+
+
+def _screen(data: tuple[np.ndarray, np.ndarray, FollowUp], columns: slice) -> np.ndarray:
+    scores, covariates, follow_up = data
+    return np.array(screen(scores[:, columns], covariates, follow_up))
 
 
 def ratios(fits: CoxFits) -> pd.DataFrame:
@@ -240,7 +254,7 @@ def _drift(model: Model, first_terms: list[str], patients: Patients, endpoint: s
     statistics = proportional_hazards(model.design, model.coefficients, patients.follow_up, every)
     freedom = list(map(len, every))
     table = pd.DataFrame({"term": [*sets, "all"], "statistic": statistics, "freedom": freedom})
-    table["p_value"] = chi2.sf(statistics, freedom)
+    table["p_value"] = chdtrc(freedom, statistics.clip(0))
     p_value = table["p_value"][0] if estimated[: len(first_terms)].any() else np.nan
     warning = note("hazards_not_proportional", endpoint=endpoint, p=p_value)
     summary = {"proportional_hazards_p_value": p_value}

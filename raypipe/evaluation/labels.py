@@ -1,22 +1,19 @@
 """Clusters and scores against known classes: agreement, and a nested cross-validated SVM."""
 
-import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import rankdata
-from sklearn import config_context
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, roc_curve
-from sklearn.svm import LinearSVC
+from scipy.linalg.lapack import dposv
 
 from raypipe.config import Settings
-from raypipe.evaluation import Subject, q_values
+from raypipe.evaluation import Subject
 from raypipe.evaluation.out_of_fold import FoldScores
 from raypipe.execution.work import Work
 from raypipe.notes import note
 from raypipe.stats.group_tests import fisher_greater
+from raypipe.stats.ranks import q_values
 from raypipe.stats.scaling import standardise, stratified_folds
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
@@ -25,6 +22,7 @@ COSTS = (0.001, 0.01, 0.1, 1.0)
 MAX_TUNING = 300
 MIN_CLASS_SIZE = 5
 _MIN_TUNING_CLASS = 20
+_MAX_STEPS = 50
 
 
 def held_out_decisions(
@@ -51,13 +49,15 @@ def held_out_decisions(
     training, known = features[tuning], classes[tuning]
     inner = np.empty((len(COSTS), len(known), known.max() + 1))
     for fold in stratified_folds(known, min(inner_folds, len(known)), rng):
-        inner[:, fold] = [_decisions(training, known[~fold], fold, cost, width) for cost in COSTS]
+        inner[:, fold] = _decisions(training, known[~fold], fold, COSTS, width)
     best = np.argmax([class_aucs(decisions, known).mean() for decisions in inner])
-    return _decisions(features, classes[~held_out], held_out, COSTS[best], width)
+    return _decisions(features, classes[~held_out], held_out, [COSTS[best]], width)[0]
 
 
 def class_aucs(decisions: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Return the area under each class's ROC curve, from the Mann-Whitney statistic."""
+    from scipy.stats import rankdata  # Slow to import, like scikit-learn below.
+
     members = classes[:, None] == np.arange(decisions.shape[1])
     sizes = members.sum(axis=0)
     wins = (rankdata(decisions, axis=0) * members).sum(axis=0) - sizes * (sizes + 1) / 2
@@ -65,22 +65,70 @@ def class_aucs(decisions: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def _decisions(
-    features: np.ndarray, known: np.ndarray, held_out: np.ndarray, cost: float, width: int
+    features: np.ndarray,
+    known: np.ndarray,
+    held_out: np.ndarray,
+    costs: Sequence[float],
+    width: int,
 ) -> np.ndarray:
-    """Return decisions on the training samples' scale, so that those of folds can be pooled."""
+    """Return each cost's decisions on the training samples' scale, so that folds can be pooled."""
     # One scale for all `width` scores: scaling each alone would magnify the nearly idle ones.
     training = features[~held_out]
     scale = max((training.var(axis=0).sum() / width) ** 0.5, 1e-10)
     features = (features - training.mean(axis=0)) / scale
-    # A fit that stops short is still a classifier, and is scored on held-out samples like any.
-    with (
-        config_context(assume_finite=True, skip_parameter_validation=True),
-        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
-    ):
-        svm = LinearSVC(C=cost, dual=False, tol=1e-3, random_state=0)
-        svm.fit(features[~held_out], known)
-    decisions = standardise(features @ svm.coef_.T, ~held_out)[held_out]
-    return np.hstack([-decisions, decisions]) if len(svm.classes_) == 2 else decisions
+    n_classes = known.max() + 1
+    signs = np.where(known == np.arange(n_classes)[int(n_classes == 2) :, None], 1.0, -1.0)
+    weights = linear_svm(features[~held_out], signs, costs)[..., :-1]
+    decisions = standardise(features @ weights.reshape(-1, features.shape[1]).T, ~held_out)
+    found = decisions[held_out].reshape(-1, len(costs), len(signs)).swapaxes(0, 1)
+    return np.concatenate([-found, found], axis=2) if n_classes == 2 else found
+
+
+def linear_svm(features: np.ndarray, signs: np.ndarray, costs: Sequence[float]) -> np.ndarray:
+    """Minimise ½ ‖w‖² + cost Σ max(0, 1 − y w·x)², which is scikit-learn's `LinearSVC`.
+
+    Each step of Newton's method is a ridge regression on the samples inside the margin, and the
+    fit is exact once they stay the same (Keerthi and DeCoste 2005).
+
+    Parameters
+    ----------
+    signs
+        1 or −1, shape ``(n_problems, n_samples)``.
+
+    Returns
+    -------
+    Shape ``(n_costs, n_problems, n_features + 1)``, with the intercept last.
+    """
+    x = np.hstack([features, np.ones((len(features), 1))])
+    products = x @ x.T if len(x) <= 2 * x.shape[1] else None
+
+    def ridge(inside: np.ndarray, y: np.ndarray, cost: float) -> np.ndarray:
+        own = x[inside]
+        dual = products is not None and len(own) < x.shape[1]
+        matrix = products[inside][:, inside] if products is not None and dual else own.T @ own
+        matrix.flat[:: len(matrix) + 1] += 0.5 / cost
+        solved = dposv(matrix.T, y[inside] if dual else y[inside] @ own, overwrite_a=True)[1]
+        return solved @ own if dual else solved
+
+    def loss(w: np.ndarray, slack: np.ndarray, cost: float) -> float:
+        return float(w @ w / 2 + cost * (slack @ np.maximum(slack, 0)))
+
+    found = np.empty((len(costs), len(signs), x.shape[1]))
+    for problem, y in enumerate(signs):
+        w, slack = np.zeros(x.shape[1]), np.ones(len(x))
+        for position, cost in enumerate(costs):  # Each starts from the one before.
+            for _ in range(_MAX_STEPS):
+                inside, before = slack > 0, loss(w, slack, cost)
+                trial = ridge(inside, y, cost) if inside.any() else 0 * w
+                left = 1 - y * (x @ trial)
+                exact = ((left > 0) == inside).all()
+                while not exact and loss(trial, left, cost) > before * (1 + 1e-9):
+                    trial, left = (w + trial) / 2, (slack + left) / 2
+                w, slack = trial, left
+                if exact:
+                    break
+            found[position, problem] = w
+    return found
 
 
 def known_classes(subject: Subject, label: str) -> tuple[np.ndarray, np.ndarray]:
@@ -91,6 +139,8 @@ def known_classes(subject: Subject, label: str) -> tuple[np.ndarray, np.ndarray]
 
 def agreement(subject: Subject, label: str) -> Findings:
     """Compare the clusters, and the partition at every k, with one label."""
+    from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score
+
     labelled, classes = known_classes(subject, label)
     if len(set(classes)) < 2:
         return Findings(
@@ -130,6 +180,8 @@ class _Decisions(NamedTuple):
 
 def classification(subject: Subject, label: str, settings: Settings, work: Work) -> Findings:
     """Return each class's out-of-fold ROC curve, and the mean of their areas."""
+    from sklearn.metrics import roc_curve
+
     labelled, classes = known_classes(subject, label)
     names, sizes = np.unique(classes, return_counts=True)
     common = sizes >= MIN_CLASS_SIZE

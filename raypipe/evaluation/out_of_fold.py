@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import pairwise_distances_argmin
+from scipy.spatial.distance import cdist
 
 from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
@@ -146,7 +146,7 @@ def _assign(shared: tuple[Subject, Settings], rows: np.ndarray, device: str) -> 
     standard = pd.DataFrame(standardise(scores, rows), columns=fitted.scores.columns[1:])
     return _Assigned(
         standard.reindex(columns=subject.scores.columns, fill_value=0).to_numpy(float),
-        pairwise_distances_argmin(profiles, centres),
+        cdist(profiles, centres).argmin(axis=1),
     )
 
 

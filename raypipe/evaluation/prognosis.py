@@ -13,7 +13,7 @@ from raypipe.evaluation.out_of_fold import FoldScores
 from raypipe.execution.work import Work
 from raypipe.notes import note
 from raypipe.stats.cox import fit_cox, score_test
-from raypipe.stats.scaling import standardise, stratified_folds
+from raypipe.stats.scaling import row_blocks, standardise, stratified_folds
 from raypipe.stats.seeds import generator
 from raypipe.stats.survival import FollowUp, pair_counts
 from raypipe.storage.records import Findings
@@ -71,13 +71,21 @@ def _fold_risks(
     """Return the held-out risks under each penalty. `known` is the other patients' follow-up."""
     training = ~held_out
     factors, covariates = standardise(factors, training), standardise(covariates, training)
-    p_values = score_test(factors[training], covariates[training], known, penalty=COVARIATE_PENALTY)
-    best = np.argsort(p_values, kind="stable")[:MAX_SELECTED]
-    terms = np.hstack([covariates, factors[:, best[p_values[best] < SELECTION_LEVEL]]])
-    is_covariate = np.arange(terms.shape[1]) < covariates.shape[1]
-    ridge = np.where(is_covariate, COVARIATE_PENALTY, penalties[:, None])
-    designs = np.broadcast_to(terms[training], (len(penalties), *terms[training].shape))
-    coefficients = fit_cox(designs, known, penalty=ridge).coefficients
+    fitted = fit_cox(covariates[None, training], known, penalty=COVARIATE_PENALTY).coefficients
+    terms = covariates
+    if factors.shape[1]:
+        p_values = score_test(
+            factors[training], covariates[training], known, penalty=COVARIATE_PENALTY, fitted=fitted
+        )
+        best = np.argsort(p_values, kind="stable")[:MAX_SELECTED]
+        terms = np.hstack([covariates, factors[:, best[p_values[best] < SELECTION_LEVEL]]])
+    coefficients = np.zeros((len(penalties), terms.shape[1]))
+    coefficients[:, : covariates.shape[1]] = fitted
+    if terms.shape[1] > covariates.shape[1]:
+        is_covariate = np.arange(terms.shape[1]) < covariates.shape[1]
+        ridge = np.where(is_covariate, COVARIATE_PENALTY, penalties[:, None])
+        designs = np.broadcast_to(terms[training], (len(penalties), *terms[training].shape))
+        coefficients = fit_cox(designs, known, penalty=ridge, start=coefficients).coefficients
     # A matrix product may round equal rows differently, which would break their ties.
     return (coefficients[:, None] * terms[held_out]).sum(axis=2)
 
@@ -87,10 +95,12 @@ class _SurvivalData(NamedTuple):
     patients: Patients
     clusters: np.ndarray | None
     folds: np.ndarray
+    resamples: np.ndarray
 
 
-class _Risks(NamedTuple):
-    risks: np.ndarray
+class _Pairs(NamedTuple):
+    concordant: np.ndarray
+    comparable: np.ndarray
 
 
 def prognosis(
@@ -109,16 +119,23 @@ def prognosis(
     }
     if events < MIN_EVENTS:
         warning = note("too_few_events", endpoint=endpoint, n=events, needed=MIN_EVENTS)
-        return Findings(summary=summary, warnings=[warning])
-    summary |= concordance(subject, endpoint, patients, settings, work)
-    found = Findings(summary=summary, warnings=patients.warnings)
-    if unseen is not None and unseen is not subject:
-        subject, patients = unseen, complete_cases(unseen, endpoint)
-        if patients.follow_up.event.sum() < MIN_EVENTS:
-            return found
-    scores = subject.scores.iloc[patients.positions].reset_index(drop=True)
-    relevant = hazards(scores, patients.covariates, patients.follow_up, endpoint)
+        return Findings(summary=summary, warnings=[*patients.warnings, warning])
+    indices, relevant = work.together(
+        [
+            lambda: Findings(summary=concordance(subject, endpoint, patients, settings, work)),
+            lambda: _relevant(subject if unseen is None else unseen, endpoint, work),
+        ]
+    )
+    found = Findings(summary=summary | dict(indices.summary), warnings=patients.warnings)
     return Findings.merge([found, relevant])
+
+
+def _relevant(subject: Subject, endpoint: str, work: Work) -> Findings:
+    patients = complete_cases(subject, endpoint)
+    if patients.follow_up.event.sum() < MIN_EVENTS:
+        return Findings()
+    scores = subject.scores.iloc[patients.positions].reset_index(drop=True)
+    return hazards(scores, patients.covariates, patients.follow_up, endpoint, work)
 
 
 def concordance(
@@ -134,14 +151,14 @@ def concordance(
     folds = np.vstack([stratified_folds(events, FOLDS, rng) for _ in range(repeats)])
     clusters = subject.clusters[patients.positions] if settings.supervise is None else None
     scores = FoldScores.of(subject, settings, patients.positions)
-    data = _SurvivalData(scores, patients, clusters, folds)
+    data = _SurvivalData(scores, patients, clusters, folds, _resamples(len(events), rng))
     refit = not data.scores.transductive
-    results = work.map(f"c-index of {endpoint}", _risks, data, range(len(folds)), stacked=refit)
-    indices = _indices([result.risks for result in results], folds, patients.follow_up, rng)
+    results = work.map(f"c-index of {endpoint}", _pairs, data, range(len(folds)), stacked=refit)
+    indices = _indices(results, int(events.sum()))
     return {**indices, "c_index_terms": list(patients.covariates), "transductive": not refit}
 
 
-def _risks(data: _SurvivalData, fold: int, device: str) -> _Risks:
+def _pairs(data: _SurvivalData, fold: int, device: str) -> _Pairs:
     held_out, patients = data.folds[fold], data.patients
     risks = held_out_risks(
         data.scores.without(held_out, device),
@@ -155,19 +172,20 @@ def _risks(data: _SurvivalData, fold: int, device: str) -> _Risks:
         known = patients.follow_up[~held_out]
         of_clusters = _fold_risks(members[:, :0], members, known, held_out, PENALTIES[:1])
         risks = np.vstack([risks, of_clusters])
-    return _Risks(risks)
+    return _Pairs(*pair_counts(risks, patients.follow_up[held_out], data.resamples[:, held_out]))
 
 
-def _indices(
-    risks: Sequence[np.ndarray], folds: np.ndarray, follow_up: FollowUp, rng: np.random.Generator
-) -> dict[str, object]:
-    """Compare pairs within folds only, in the cohort and in resamples of its patients."""
-    n = len(follow_up)
-    weights = np.vstack([np.ones(n), rng.multinomial(n, np.full(n, 1 / n), RESAMPLES)])
-    counts = [
-        pair_counts(risk, follow_up[held_out], weights[:, held_out])
-        for risk, held_out in zip(risks, folds, strict=True)
-    ]
+def _resamples(n: int, rng: np.random.Generator) -> np.ndarray:
+    """Return how often each patient counts: in the cohort, then in each resample of it."""
+    weights = np.ones((RESAMPLES + 1, n), np.uint8)
+    for block in row_blocks(weights[1:]):
+        drawn = rng.integers(n, size=block.shape) + n * np.arange(len(block))[:, None]
+        block[:] = np.bincount(drawn.ravel(), minlength=block.size).reshape(block.shape)
+    return weights
+
+
+def _indices(counts: Sequence[tuple[np.ndarray, np.ndarray]], events: int) -> dict[str, object]:
+    """Add up the `pair_counts` of the folds, so that no pair is compared across folds."""
     concordant, pairs = (np.array(part) for part in zip(*counts, strict=True))
     if not pairs.any():
         return {"c_index": None}
@@ -176,7 +194,7 @@ def _indices(
     resampled = concordant.sum(axis=0)[:, defined] / pairs.sum(axis=0)[defined]
     indices = dict(zip(names, resampled, strict=False))
     indices["c_index_gain"] = indices["c_index"] - indices["c_index_covariates"]
-    reach = _FITTING * stdtrit(follow_up.event.sum() - 1, 0.975) * np.array([-1, 1])
+    reach = _FITTING * stdtrit(events - 1, 0.975) * np.array([-1, 1])
     intervals = {
         f"{name}_interval": (values[0] + reach * values.std()).clip(-(name == "c_index_gain"), 1)
         for name, values in indices.items()

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import adjusted_rand_score
 
 from raypipe.clustering import stage as cluster
 from raypipe.clustering.partition import Clustering, carry_numbers
@@ -17,7 +17,7 @@ from raypipe.embedding import stage as embed
 from raypipe.embedding.interface import Embedding
 from raypipe.embedding.stage import METHODS, embedding, members
 from raypipe.errors import FitError, InputError
-from raypipe.evaluation import Subject, entries
+from raypipe.evaluation import Subject, as_tasks, entries
 from raypipe.evaluation.clinical import clinical, confounders, selection
 from raypipe.evaluation.features import features, prognostic_enrichment, variance_explained
 from raypipe.evaluation.hazards import MIN_EVENTS, complete_cases
@@ -56,15 +56,16 @@ def each_assay(subject: Subject, joint: Findings, settings: Settings, work: Work
     if len(names) < 2:
         return Findings()
     parts = [_tables(joint, settings, len(subject.clusters), 1.0).with_column("assay", JOINT)]
-    for name in names:
+
+    def alone(name: str) -> Findings:
         try:
             found = _analyse(subject, name, settings, work.under(f"{name} alone"))
         except (FitError, InputError) as error:
-            found = Findings(
-                warnings=[note("assay_not_analysed_alone", assay=name, cause=str(error))]
-            )
-        parts.append(found.with_column("assay", name))
-    return Findings.merge(parts)
+            warning = note("assay_not_analysed_alone", assay=name, cause=str(error))
+            found = Findings(warnings=[warning])
+        return found.with_column("assay", name)
+
+    return Findings.merge(parts + work.together([partial(alone, name) for name in names]))
 
 
 def _tables(found: Findings, settings: Settings, n: int, ari: float) -> Findings:
@@ -90,6 +91,8 @@ def _interval(endpoint: Mapping[str, object]) -> list[float | None]:
 
 
 def _analyse(whole: Subject, name: str, settings: Settings, work: Work) -> Findings:
+    from sklearn.metrics import adjusted_rand_score  # Slow to import.
+
     rows = np.flatnonzero(whole.cohort.assays[name].measured)
     cohort = _only(whole.cohort, name, rows)
     settings = _alone(settings, cohort, len(np.unique(whole.clusters)))
@@ -170,43 +173,81 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
     candidates = max(member.model.get("candidates", 1) for member in fitted)
     parts = [Findings(summary={"endpoints": {}, "labels": {}}), _guidance(settings, candidates)]
     parts.append(disclosure(subject, settings))
-    marked = Findings(summary={"out_of_fold": unseen is not subject})
-    for label in subject.outcomes.labels:
-        found = [agreement(unseen, label), classification(subject, label, settings, work), marked]
-        parts.append(Findings.merge(found).about("label", label))
-    for endpoint in subject.outcomes.endpoints:
-        found = [
-            compare_survival(unseen, endpoint, settings, candidates=candidates),
-            prognosis(subject, endpoint, settings, work, unseen),
-            marked,
-        ]
-        if unseen is subject:  # Refits have no tree, and a supervised one has seen the outcomes.
-            table = clustering.clusters
-            found.append(split_survival(subject, table, endpoint, settings, candidates=candidates))
-        if (column := settings.evaluation.treatment) is not None:
-            given = arms(subject.outcomes, column)
-            found.append(treatment_effects(unseen, endpoint, given, settings))
-        parts.append(Findings.merge(found).about("endpoint", endpoint))
-    seed = settings.seed
-    parts += [
-        confounders(subject, seed, settings.supervise),
-        selection(subject, seed),
-        clinical(subject, unseen, seed),
+    outcomes, assays, seed = subject.outcomes, subject.cohort.assays, settings.seed
+    checks = [
+        partial(confounders, seed=seed, supervised=settings.supervise),
+        partial(selection, seed=seed),
+        partial(clinical, unseen=None if unseen is subject else _lean(unseen), seed=seed),
+        *(partial(variance_explained, name=name) for name in assays),
     ]
-    for name in subject.cohort.assays:
-        parts += [features(subject, name), variance_explained(subject, name)]
+    measured = replace(subject, embedding=None)
+    tree = clustering.clusters if unseen is subject else None
+    parts += work.together(
+        [
+            *(partial(_label, subject, unseen, name, settings, work) for name in outcomes.labels),
+            *(
+                partial(_endpoint, subject, unseen, name, settings, work, tree, candidates)
+                for name in outcomes.endpoints
+            ),
+            lambda: Findings.merge(as_tasks(work, "clinical variables", measured, checks)),
+            *(partial(features, subject, name, work) for name in assays),
+        ]
+    )
     findings = Findings.merge(parts)
+    parts = [findings, holm_adjusted(findings)]
     relevant = {
         name: cast(list[str], one.get("relevant_scores", []))
         for name, one in entries(findings, "endpoints").items()
     }
-    enriched = prognostic_enrichment(
-        subject.cohort, findings.tables.get("score_features"), relevant
-    )
-    parts = [findings, holm_adjusted(findings), enriched]
+    if (table := findings.tables.get("score_features")) is not None and any(relevant.values()):
+        enriched = partial(prognostic_enrichment, correlated=table, relevant=relevant)
+        calls = [partial(enriched, name=name) for name in assays]
+        parts += as_tasks(work, "gene sets of prognostic scores", measured, calls)
     if settings.evaluation.each_assay:
         parts.append(each_assay(subject, findings, settings, work))
     return Findings.merge(parts)
+
+
+def _lean(subject: Subject) -> Subject:
+    """Return the clusters and outcomes alone, for tasks that need nothing large."""
+    cohort = Cohort(subject.cohort.samples, {})
+    return replace(subject, cohort=cohort, scores=subject.scores.iloc[:, :0], embedding=None)
+
+
+def _label(
+    subject: Subject, unseen: Subject, label: str, settings: Settings, work: Work
+) -> Findings:
+    found = work.together(
+        [lambda: agreement(unseen, label), lambda: classification(subject, label, settings, work)]
+    )
+    marked = Findings(summary={"out_of_fold": unseen is not subject})
+    return Findings.merge([*found, marked]).about("label", label)
+
+
+def _endpoint(
+    subject: Subject,
+    unseen: Subject,
+    endpoint: str,
+    settings: Settings,
+    work: Work,
+    tree: pd.DataFrame | None,
+    candidates: int,
+) -> Findings:
+    """Refits have no `tree` of subgroups, and a supervised one has seen the outcomes."""
+    given: dict[str, Any] = {"endpoint": endpoint, "settings": settings}
+    tests = [partial(compare_survival, candidates=candidates, **given)]
+    if tree is not None:
+        tests.append(partial(split_survival, table=tree, candidates=candidates, **given))
+    if (column := settings.evaluation.treatment) is not None:
+        tests.append(partial(treatment_effects, given=arms(subject.outcomes, column), **given))
+    (compared, *others), predicted = work.together(
+        [
+            lambda: as_tasks(work, f"survival by {endpoint}", _lean(unseen), tests),
+            lambda: [prognosis(subject, endpoint, settings, work, unseen)],
+        ]
+    )
+    marked = Findings(summary={"out_of_fold": unseen is not subject})
+    return Findings.merge([compared, *predicted, marked, *others]).about("endpoint", endpoint)
 
 
 def _guidance(settings: Settings, candidates: int) -> Findings:

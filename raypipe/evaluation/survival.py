@@ -10,7 +10,7 @@ from raypipe.config import Settings
 from raypipe.data.cohort import Outcomes
 from raypipe.data.outcomes import as_categories, category_keys
 from raypipe.errors import InputError
-from raypipe.evaluation import MIN_GROUP, Subject, entries, q_values, splits
+from raypipe.evaluation import MIN_GROUP, Subject, entries, splits
 from raypipe.evaluation.hazards import (
     MIN_EVENTS,
     Patients,
@@ -23,6 +23,7 @@ from raypipe.io.tables import find_column
 from raypipe.notes import listing, note
 from raypipe.stats.cox import likelihood_ratio
 from raypipe.stats.kaplan_meier import kaplan_meier, still_followed
+from raypipe.stats.ranks import q_values
 from raypipe.stats.seeds import generator
 from raypipe.stats.survival import Z_95, FollowUp, LogRank, logrank_test
 from raypipe.storage.records import Findings
@@ -161,8 +162,7 @@ def survival_by_cluster(
         rng = generator(settings.seed, "log-rank", endpoint)
         return logrank_test(outcome, groups, permutations=permutations, rng=rng)
 
-    permutations = logrank_permutations(settings)
-    result = test(follow_up, permutations)
+    result = test(follow_up, logrank_permutations(settings))
     warnings = []
     censoring = FollowUp(follow_up.time, ~follow_up.event, follow_up.entry)
     if censoring.event.any() and test(censoring, _CENSORING_PERMUTATIONS).p_value <= 0.01:
@@ -179,7 +179,7 @@ def survival_by_cluster(
         "p_value": min(1.0, candidates * result.p_value),
         "p_value_asymptotic": result.p_value_asymptotic,
         "logrank_statistic": result.statistic,
-        "permutations": permutations,
+        "permutations": result.permutations,
     }
     return Findings({"survival_by_cluster": table}, summary | tested, warnings)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort
-from raypipe.evaluation import LEVEL, MIN_GROUP, q_values
+from raypipe.evaluation import LEVEL, MIN_GROUP
 from raypipe.notes import note
 from raypipe.stats.group_tests import (
     burden_strata,
@@ -20,6 +20,7 @@ from raypipe.stats.group_tests import (
     kruskal_wallis,
     stratified_fisher,
 )
+from raypipe.stats.ranks import q_values
 from raypipe.stats.scaling import group_moments, moments, row_blocks
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings

@@ -4,29 +4,36 @@ Measurements get limma's moderated t-test, and mutations Fisher's exact test. Wh
 the clusters these tests are circular, and their rows are marked ``descriptive``.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
-from raypipe.evaluation import LEVEL, q_values, splits
+from raypipe.evaluation import LEVEL, as_tasks, splits
 from raypipe.evaluation.activity import GeneSets, activity_assays
-from raypipe.evaluation.features import MIN_SET_SIZE, strongest
+from raypipe.evaluation.features import MIN_SET_SIZE, mean_of_features, membership, strongest
 from raypipe.execution.work import Work
-from raypipe.stats.group_tests import fisher_greater
-from raypipe.stats.ranks import contrasts
+from raypipe.stats.group_tests import (
+    camera,
+    evenly,
+    fisher_greater,
+    unit_columns,
+    variance_inflation,
+)
+from raypipe.stats.ranks import contrasts, q_values
 from raypipe.stats.scaling import group_moments
 from raypipe.stats.seeds import derive_seed
 from raypipe.storage.records import Findings
 
 SPLIT_MARKERS = 20
 MAX_SET_SIZE = 500
-SMALLEST_P = 1e-6
 LEADING_EDGE = 15
-_SETS_PER_TASK = 250
-_PERMUTATIONS, _SAMPLES_PER_LEVEL = 1000, 21
-"""For the normalised score, and for each halving of a small p-value, which sets its precision."""
+_SETS_PER_TASK = 1000
+_RANDOM_SETS = 300
+"""Their mean score, which normalises a set's own, is then known to about 2%."""
 
 
 class Differences(NamedTuple):
@@ -56,63 +63,84 @@ def compare(groups: np.ndarray, values: np.ndarray, *, binary: bool) -> Differen
     return Differences(effect, statistic, p_values, np.array([q_values(row) for row in p_values]))
 
 
-def differential(cohort: Cohort, clusters: np.ndarray) -> pd.DataFrame:
+def differential(cohort: Cohort, clusters: np.ndarray, work: Work) -> pd.DataFrame:
     """Return a row for every cluster and every feature of every assay."""
-    tables = []
-    for name, assay in cohort.assays.items():
-        found = compare(clusters, assay.values, binary=assay.traits.binary)
-        rows, columns = np.indices(found.effect.shape).reshape(2, -1)
-        tables.append(_table(name, assay, found, np.unique(clusters), rows, columns))
-    return pd.concat(tables, ignore_index=True)
+    calls = [partial(_differential, name=name, clusters=clusters) for name in cohort.assays]
+    return pd.concat(as_tasks(work, "differential features", cohort, calls), ignore_index=True)
 
 
-def split_markers(cohort: Cohort, clusters: pd.DataFrame) -> Findings:
+def _differential(cohort: Cohort, name: str, clusters: np.ndarray) -> pd.DataFrame:
+    assay = cohort.assays[name]
+    found = compare(clusters, assay.values, binary=assay.traits.binary)
+    rows, columns = np.indices(found.effect.shape).reshape(2, -1)
+    table = {
+        "cluster": np.unique(clusters)[rows],
+        **_named(name, assay, columns),
+        **{column: values.ravel() for column, values in found._asdict().items()},
+    }
+    return pd.DataFrame(table | {"descriptive": assay.discovery.any()})
+
+
+def split_markers(cohort: Cohort, clusters: pd.DataFrame, work: Work) -> Findings:
     """List the features that set each subgroup in the table `clusters` apart from its siblings."""
-    parts = []
-    for split, members, subgroups in splits(clusters):
-        for name, assay in cohort.assays.items():
-            found = compare(subgroups, assay.values[members], binary=assay.traits.binary)
-            statistic = np.nan_to_num(found.statistic)
-            for side in (statistic > 0, statistic < 0):
-                cells = strongest(statistic, side & (found.q_value < LEVEL), SPLIT_MARKERS)
-                table = _table(name, assay, found, np.unique(subgroups).astype(object), *cells)
-                table = table.drop(columns=["p_value", "q_value"])
-                listed = Findings({"split_markers": table.rename(columns={"cluster": "subgroup"})})
-                parts.append(listed.with_column("split", split))
-    return Findings.merge(parts)
+    calls = [partial(_split_markers, split=split) for split in splits(clusters)]
+    if not calls:
+        return Findings()
+    found = pd.concat(as_tasks(work, "markers of subgroups", cohort, calls), ignore_index=True)
+    features, genes = np.empty((2, len(found)), object)
+    for name, assay in cohort.assays.items():
+        rows = (found["assay"] == name).to_numpy()
+        named = _named(name, assay, found["feature"].to_numpy()[rows])
+        features[rows], genes[rows] = named["feature"], named["gene"]
+    found.insert(4, "gene", genes)
+    return Findings({"split_markers": found.assign(feature=features)})
 
 
-def _table(
-    name: str,
-    assay: Assay,
-    found: Differences,
-    groups: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-) -> pd.DataFrame:
+def _split_markers(cohort: Cohort, split: tuple[str, np.ndarray, np.ndarray]) -> pd.DataFrame:
+    """Return one split's markers, with each feature as its position."""
+    (parent, members, subgroups), parts = split, []
+    names = np.unique(subgroups).astype(object)
+    for name, assay in cohort.assays.items():
+        found = compare(subgroups, assay.values[members], binary=assay.traits.binary)
+        statistic = np.nan_to_num(found.statistic)
+        for side in (statistic > 0, statistic < 0):
+            rows, columns = strongest(statistic, side & (found.q_value < LEVEL), SPLIT_MARKERS)
+            values = found.effect[rows, columns], found.statistic[rows, columns]
+            assays, shaped = np.full(len(rows), name, object), assay.discovery.any()
+            parts.append((names[rows], assays, columns, *values, np.full(len(rows), shaped)))
+    heads = ("subgroup", "assay", "feature", "effect", "statistic", "descriptive")
+    columns_of = zip(heads, map(np.concatenate, zip(*parts, strict=True)), strict=True)
+    return pd.DataFrame({"split": parent, **dict(columns_of)})
+
+
+def _named(name: str, assay: Assay, columns: np.ndarray) -> dict[str, np.ndarray | str]:
     features, genes = np.array(assay.features, object), np.full(len(assay.features), "", object)
     at, linked = own_genes(assay)["feature"].to_numpy(int), own_genes(assay)["gene"].to_numpy()
     # Of several genes, a feature stands for the one that it is named after, or else the first.
     first = np.unique(at, return_index=True)[1]
     for links in (first, linked == features[at]):
         genes[at[links]] = linked[links]
-    return pd.DataFrame(
-        {
-            "cluster": groups[rows],
-            "assay": name,
-            "feature": features[columns],
-            "gene": genes[columns],
-            **{column: values[rows, columns] for column, values in found._asdict().items()},
-            "descriptive": assay.discovery.any(),
-        }
-    )
+    return {"assay": name, "feature": features[columns], "gene": genes[columns]}
 
 
 class _Rankings(NamedTuple):
-    """The statistic of each gene (rows) in each cluster (columns), and the sets to test."""
+    """What the enrichment of gene sets is computed from.
+
+    Attributes
+    ----------
+    statistics
+        Of each gene (rows) in each cluster (columns).
+    unit, clusters
+        The features as `unit_columns` gives them for some of the patients, and those patients'.
+    features
+        The weights that average each gene's features.
+    """
 
     statistics: pd.DataFrame
     sets: dict[str, list[str]]
+    unit: np.ndarray
+    clusters: np.ndarray
+    features: sparse.csr_array
     seed: int
 
 
@@ -125,8 +153,13 @@ class _Enriched(NamedTuple):
     leading_edge: list[str]
 
 
-def gsea(cohort: Cohort, table: pd.DataFrame, sets: GeneSets, seed: int, work: Work) -> Findings:
-    """Run preranked GSEA on the `differential` table, in the best assay that reaches any set."""
+def gsea(
+    cohort: Cohort, clusters: np.ndarray, table: pd.DataFrame, sets: GeneSets, seed: int, work: Work
+) -> Findings:
+    """Run preranked GSEA on the `differential` table, in the best assay that reaches any set.
+
+    GSEA's own p-values take genes to be independent, so these are CAMERA's.
+    """
     for name in activity_assays(cohort):
         rows = table[(table["assay"] == name) & (table["gene"] != "")]
         statistics = rows.groupby(["gene", "cluster"])["statistic"].mean().unstack()
@@ -137,9 +170,16 @@ def gsea(cohort: Cohort, table: pd.DataFrame, sets: GeneSets, seed: int, work: W
         measured = {title: sorted(known.intersection(genes)) for title, genes in sets.items()}
         sizes = range(MIN_SET_SIZE, min(MAX_SET_SIZE + 1, len(known)))
         if tested := sorted(title for title, genes in measured.items() if len(genes) in sizes):
-            rankings = _Rankings(statistics, {title: measured[title] for title in tested}, seed)
+            assay, chosen = cohort.assays[name], {title: measured[title] for title in tested}
+            links = rows[rows["gene"].isin(statistics.index)].drop_duplicates("feature")
+            genes = statistics.index.get_indexer(links["gene"])
+            weights = mean_of_features(genes, np.arange(len(links)), len(links))
+            patients = evenly(np.flatnonzero(assay.measured), clusters)
+            columns = pd.Index(assay.features).get_indexer(links["feature"])
+            unit = unit_columns(assay.values, patients, columns)
+            rankings = _Rankings(statistics, chosen, unit, clusters[patients], weights, seed)
             found = _enrichment(rankings, work)
-            found = found.assign(descriptive=cohort.assays[name].discovery.any(), assay=name)
+            found = found.assign(descriptive=assay.discovery.any(), assay=name)
             first = ["cluster", "gene_set", "n_genes", "nes", "p_value", "q_value", "descriptive"]
             return Findings({"gsea": found[[*first, "assay", "es", "leading_edge"]]})
     return Findings()
@@ -170,20 +210,34 @@ def _enrich(rankings: _Rankings, item: tuple[int, int], device: str) -> _Enriche
     ranking = rankings.statistics[number].dropna().sort_values(ascending=False, kind="stable")
     sets = dict(list(rankings.sets.items())[start : start + _SETS_PER_TASK])
     genes, sizes = ranking.index.tolist(), (MIN_SET_SIZE, min(MAX_SET_SIZE, len(ranking) - 1))
-    effort = _SAMPLES_PER_LEVEL, _PERMUTATIONS, SMALLEST_P
+    effort = 3, _RANDOM_SETS, 1.0  # The least for its p-values, which are not used.
     seed = derive_seed(rankings.seed, "gsea")
     found = fgsea_rs(genes, ranking.tolist(), sets, 1.0, *sizes, *effort, 1, seed).summaries
     weights = ranking.abs().to_numpy()
     edges = [_leading_edge(np.sort(one.hits), weights, up=one.es > 0) for one in found]
-    es, nes, p_values = np.reshape([(one.es, one.nes, one.pval) for one in found], (-1, 3)).T
+    es, nes = np.reshape([(one.es, one.nes) for one in found], (-1, 2)).T
+    tested = {one.term: sets[one.term] for one in found}
     return _Enriched(
-        [one.term for one in found],
+        list(tested),
         [len(one.hits) for one in found],
         es,
         nes,
-        p_values.clip(SMALLEST_P, 1),
+        _p_values(rankings, number, tested, es) if found else es,
         [", ".join(genes[rank] for rank in edge[:LEADING_EDGE]) for edge in edges],
     )
+
+
+def _p_values(
+    rankings: _Rankings, number: int, sets: dict[str, list[str]], es: np.ndarray
+) -> np.ndarray:
+    """Return CAMERA's p-values, or 1 where a set's mean goes the other way than its score."""
+    known = rankings.statistics[number].notna().to_numpy()
+    ranking = rankings.statistics[number][known]
+    members, statistics = membership(sets, ranking.index), ranking.to_numpy()
+    inside, weights = (rankings.clusters == number) * 1.0, members @ rankings.features[known]
+    inflation = variance_inflation(rankings.unit, inside, weights, statistics)
+    t, p_values = camera(statistics, members, inflation, max(len(inside) - 2, 1))
+    return np.where(t * es > 0, p_values, 1)
 
 
 def _leading_edge(ranks: np.ndarray, weights: np.ndarray, *, up: bool) -> np.ndarray:

@@ -17,7 +17,7 @@ from raypipe.stats.seeds import generator
 if TYPE_CHECKING:
     from raypipe.embedding.deep_shap import ScoreShares, Shares
 
-_DRAWS, _BATCH = 32, 128
+_DRAWS, _BATCH, _CELLS = 32, 128, 1 << 24
 
 
 class Inputs(NamedTuple):
@@ -78,12 +78,14 @@ class Explainer:
             Part(reader, member.weight, slice(end - reader.n_scores, end), self._positions(reader))
             for reader, member, end in zip(readers, found, np.cumsum(counts), strict=True)
         ]
-        self._mean, self._sd = np.hstack(
-            [
-                mean_and_sd(self.cohort.assays[name].values[:, at])
-                for name, at in self.columns.items()
-            ]
-        )
+        assays = [(self.cohort.assays[name], at) for name, at in self.columns.items()]
+        scales = [
+            np.array(mean_and_sd(assay.values[:, block]))
+            for assay, at in assays
+            for block in np.array_split(at, -(-len(at) * len(self.clusters) // _CELLS))
+        ]
+        self._mean, self._sd = np.hstack(scales)
+        self._n_assays = np.sum([assay.measured for assay, _ in assays], axis=0)
         self.background = self.draw_background()
 
     def draw_background(self, without: Sequence[int] | np.ndarray = ()) -> np.ndarray:
@@ -93,7 +95,7 @@ class Explainer:
         """
         size = min(self.settings.preset.shap_background, len(self.clusters) // 2)
         pool = np.setdiff1d(np.arange(len(self.clusters)), without)
-        counts = sum(self.cohort.assays[name].measured[pool].astype(int) for name in self.columns)
+        counts = self._n_assays[pool]
         pool = pool[counts >= np.median(counts)] if len(pool) >= 2 * size else pool
         rng = generator(self.settings.seed, "explain", "background", len(without))
         orders = np.argsort(self.clusters[pool] + rng.random((_DRAWS, len(pool))), axis=1)
@@ -102,6 +104,12 @@ class Explainer:
             self.profiles[draws].mean(axis=1) - self.profiles.mean(axis=0)
         ) @ self.assigner.axes
         return np.sort(draws[np.square(offsets).sum(axis=1).argmin()])
+
+    def summarised(self) -> list[np.ndarray]:
+        """Return the rows of a sample of each cluster, over which scores are summarised."""
+        order = generator(self.settings.seed, "explain", "patients").permutation(len(self.clusters))
+        limit, numbers = self.settings.preset.shap_patients_per_cluster, np.unique(self.clusters)
+        return [np.sort(order[self.clusters[order] == number][:limit]) for number in numbers]
 
     def membership(self, rows: np.ndarray) -> np.ndarray:
         """Return 1 where a patient is in a cluster, shape ``(n_clusters, len(rows))``."""
@@ -116,9 +124,16 @@ class Explainer:
         assays = self.cohort.assays
         return np.hstack([assays[name].values[rows][:, at] for name, at in self.columns.items()])
 
-    def z(self, rows: np.ndarray) -> np.ndarray:
-        """Return the same in standard deviations from the cohort's mean."""
-        return (self.values(rows) - self._mean) / self._sd
+    def z(self, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return the values at these `features` and `rows`, which broadcast, as z-scores."""
+        features, rows = np.broadcast_arrays(features, rows)
+        found, start = np.empty(rows.shape, np.float32), 0
+        for name, columns in self.columns.items():
+            values, own = self.cohort.assays[name].values, features - start
+            here = (own >= 0) & (own < len(columns))
+            found[here] = values[rows[here], columns[own[here]]]
+            start += len(columns)
+        return (found - self._mean[features]) / self._sd[features]
 
     def of_margin(self, rows: np.ndarray, background: np.ndarray, device: str = "cpu") -> "Shares":
         """Attribute some patients' margins to `features`."""
@@ -159,6 +174,6 @@ class Explainer:
         )
 
 
-def batches(rows: np.ndarray) -> list[np.ndarray]:
+def batches(rows: np.ndarray, size: int = _BATCH) -> list[np.ndarray]:
     """Cut patients into groups that are attributed together."""
-    return np.array_split(rows, -(-len(rows) // _BATCH))
+    return np.array_split(rows, -(-len(rows) // size))

@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from raypipe.data.cohort import Assay, Cohort
-from raypipe.evaluation import LEVEL, q_values
+from raypipe.evaluation import LEVEL
 from raypipe.evaluation.activity import GeneSets, activity_assays, differences
-from raypipe.stats.ranks import contrasts
+from raypipe.stats.ranks import contrasts, q_values
 
 PER_SUBTYPE = 5
 PER_SOURCE = {"gene_set": 3, "marker_score": 3, "arm": 3, "mutation": 2, "feature": 3}
@@ -145,7 +145,7 @@ def _features(cohort: Cohort, clusters: np.ndarray, table: pd.DataFrame) -> Iter
         rows = rows.sort_values("statistic", key=np.abs, ascending=False, kind="stable")
         rows = rows.groupby("cluster").head(PER_SOURCE["feature"])
         assay = cohort.assays[name]
-        values = assay.values[:, pd.Index(assay.features).get_indexer(rows["feature"])]
+        values = assay.take(pd.Index(assay.features).get_indexer(rows["feature"]))
         own = np.unique(clusters).searchsorted(rows["cluster"]), np.arange(len(rows))
         yield rows[["cluster", "assay", "gene"]].assign(
             source="feature",

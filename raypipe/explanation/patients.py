@@ -16,7 +16,7 @@ from raypipe.io.audit import Audit
 from raypipe.stats.ranks import leading
 from raypipe.stats.scaling import directions
 from raypipe.storage.output import Version
-from raypipe.storage.records import field_types
+from raypipe.storage.records import Findings, field_types
 
 PER_PATIENT, PER_SUBTYPE = 5, 30
 PER_ASSAY = 3
@@ -28,7 +28,10 @@ UNITS = ("score", "feature", "gene", "assay")
 
 
 class _Reasons(NamedTuple):
-    """Of some patients: their `top` features, and each cluster's `totals` for every feature."""
+    """Of some patients: their `top` features, and each cluster's `totals` for every feature.
+
+    `agreement` is the cosine with the attributions against another background, for some of them.
+    """
 
     base: np.ndarray
     top: np.ndarray
@@ -36,14 +39,18 @@ class _Reasons(NamedTuple):
     z: np.ndarray
     by_assay: np.ndarray
     totals: np.ndarray
+    agreement: np.ndarray
 
 
-def margin_tables(explainer: Explainer, work: Work) -> dict[str, pd.DataFrame]:
+def margin_findings(explainer: Explainer, work: Work) -> Findings:
     """Attribute every patient's margin to the scores, the features and the assays."""
     samples, clusters = np.array(explainer.cohort.samples, object), explainer.clusters
-    results = work.map("explaining patients", _task, explainer, batches(np.arange(len(samples))))
-    *by_patient, by_cluster = zip(*results, strict=True)
-    base, top, shares, z, by_assay = map(np.concatenate, by_patient)
+    checked = np.concatenate(explainer.summarised())
+    order = np.append(checked, np.setdiff1d(np.arange(len(samples)), checked))
+    shared = explainer, checked, explainer.draw_background(without=explainer.background)
+    results = work.map("explaining patients", _task, shared, batches(order))
+    *by_patient, by_cluster, agreement = zip(*results, strict=True)
+    base, top, shares, z, by_assay = (np.concatenate(one)[order.argsort()] for one in by_patient)
     totals = np.sum(by_cluster, axis=0)
     contributions, assays = explainer.margins.contributions, list(explainer.columns)
     margins = {"cluster": clusters, "rival": explainer.margins.rivals}
@@ -52,7 +59,7 @@ def margin_tables(explainer: Explainer, work: Work) -> dict[str, pd.DataFrame]:
     subtype_assays = _long(patient_assays.groupby(clusters).mean().rename_axis("cluster"))
     size = subtype_assays["contribution"].abs()
     features = ranked("sample", samples, explainer.features, top, contribution=shares, z=z)
-    return {
+    tables = {
         "margins": pd.DataFrame({"sample": samples, **margins}),
         "patient_scores": _patient_scores(explainer, samples),
         "patient_features": features[features["contribution"] > 0].reset_index(drop=True),
@@ -61,6 +68,23 @@ def margin_tables(explainer: Explainer, work: Work) -> dict[str, pd.DataFrame]:
         "subtype_assays": subtype_assays.assign(
             share=size / size.groupby(subtype_assays["cluster"]).transform("sum")
         ),
+    }
+    typical = float(np.median(np.concatenate(agreement)))
+    return Findings(tables, {"explanation": _summary(len(explainer.background), checked, typical)})
+
+
+def _summary(background: int, summarised: np.ndarray, agreement: float) -> dict[str, object]:
+    text = (
+        f"Attributions are Deep SHAP values against a background of {background} patients, drawn "
+        f"from the subtypes in proportion. Against {background} other patients, the typical "
+        f"patient's attributions agree at a cosine of {agreement:.2f}. They describe the model and "
+        "not a cause, and correlated features share their credit."
+    )
+    return {
+        "background": background,
+        "summarised": len(summarised),
+        "agreement": agreement,
+        "text": text,
     }
 
 
@@ -74,9 +98,16 @@ def ranked(
     return table.assign(**{name: column.ravel().astype(float) for name, column in values.items()})
 
 
-def _task(explainer: Explainer, rows: np.ndarray, device: str) -> _Reasons:
+def _task(
+    shared: tuple[Explainer, np.ndarray, np.ndarray], rows: np.ndarray, device: str
+) -> _Reasons:
+    explainer, checked, others = shared
     shares = explainer.of_margin(rows, explainer.background, device)
     values = np.ascontiguousarray(shares.values.T)
+    again, agreement = np.isin(rows, checked), np.empty(0, np.float32)
+    if again.any():
+        second = explainer.of_margin(rows[again], others, device).values.T
+        agreement = np.vecdot(directions(values[again]), directions(second))
     starts = np.cumsum([0, *map(len, explainer.columns.values())])[:-1]
     limit = PER_ASSAY if len(starts) > 1 else PER_PATIENT
     blocks = zip(starts, np.split(values, starts[1:], axis=1), strict=True)
@@ -87,9 +118,10 @@ def _task(explainer: Explainer, rows: np.ndarray, device: str) -> _Reasons:
         base=shares.base,
         top=top,
         shares=np.take_along_axis(values, top, axis=1),
-        z=np.take_along_axis(explainer.z(rows), top, axis=1),
+        z=explainer.z(top, rows[:, None]),
         by_assay=np.add.reduceat(values, starts, axis=1, dtype=float),
         totals=explainer.membership(rows) @ values,
+        agreement=agreement,
     )
 
 
@@ -111,8 +143,7 @@ def _patient_scores(explainer: Explainer, samples: np.ndarray) -> pd.DataFrame:
 def _subtype_features(explainer: Explainer, totals: np.ndarray) -> pd.DataFrame:
     numbers, sizes = np.unique(explainer.clusters, return_counts=True)
     top = leading(totals, PER_SUBTYPE)
-    everyone = batches(np.arange(len(explainer.clusters)))
-    z = np.concatenate([explainer.z(rows)[:, top] for rows in everyone]).swapaxes(0, 1)
+    z = explainer.z(top[:, None], np.arange(len(explainer.clusters))[:, None])
     means = [pd.DataFrame(z[i, explainer.clusters == n]).mean() for i, n in enumerate(numbers)]
     shares = np.take_along_axis(totals, top, axis=1) / sizes[:, None]
     table = ranked(

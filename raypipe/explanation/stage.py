@@ -1,28 +1,37 @@
 """Say what makes each score, each subtype and each patient's place in it."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from functools import partial
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
 from raypipe.config import Settings
-from raypipe.evaluation.activity import activity_assays, differences, gene_set_activity
+from raypipe.data.cohort import Cohort
+from raypipe.evaluation import as_tasks
+from raypipe.evaluation.activity import (
+    activity_assays,
+    cluster_sums,
+    differences,
+    differences_of_sums,
+    gene_set_activity,
+)
 from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
 from raypipe.explanation.alterations import copy_number, mutations
 from raypipe.explanation.differential import differential, gsea, split_markers
 from raypipe.explanation.explainer import Explainer, Inputs, Part, batches
 from raypipe.explanation.headlines import headlines
-from raypipe.explanation.patients import margin_tables, ranked
+from raypipe.explanation.patients import margin_findings, ranked
 from raypipe.stats.ranks import leading
-from raypipe.stats.scaling import directions
-from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings
 
 PER_SCORE = 10
 JOINT = "all"
 PER_SUBTYPE = 10
+_TERMS_BATCH = 512
 _FLAT = 1e-6
 """The spread under which a term is rounding error: the penalty has switched its assay off."""
 
@@ -41,7 +50,6 @@ class _MeanShap(NamedTuple):
     features: np.ndarray
     signed: np.ndarray
     absolute: np.ndarray
-    agreement: np.ndarray
 
 
 class _TermSums(NamedTuple):
@@ -54,12 +62,7 @@ def score_findings(explainer: Explainer, listed: pd.DataFrame, work: Work) -> Fi
     The means are over a sample of each cluster, weighted by the cluster's size.
     """
     numbers, sizes = np.unique(explainer.clusters, return_counts=True)
-    rng = generator(explainer.settings.seed, "explain", "patients")
-    order = rng.permutation(len(explainer.clusters))
-    limit = explainer.settings.preset.shap_patients_per_cluster
-    groups = [np.sort(order[explainer.clusters[order] == number][:limit]) for number in numbers]
-    results = work.map("explaining scores", _explain_scores, explainer, groups)
-
+    results = work.map("explaining scores", _explain_scores, explainer, explainer.summarised())
     pairs = pd.DataFrame({"score": results[0].scores, "feature": results[0].features})
     overall = pairs.assign(mean_abs_shap=sizes / sizes.sum() @ [r.absolute for r in results])
     within = []
@@ -72,29 +75,22 @@ def score_findings(explainer: Explainer, listed: pd.DataFrame, work: Work) -> Fi
         "score_shap": _top_features(explainer, overall),
         "score_shap_assays": _shap_by_assay(explainer, overall),
     }
-    agreement = float(np.median(np.concatenate([result.agreement for result in results])))
-    summary = _summary(len(explainer.background), sum(map(len, groups)), agreement)
-    return Findings.merge([Findings(tables, {"explanation": summary}), *within])
+    return Findings.merge([Findings(tables), *within])
 
 
 def _explain_scores(explainer: Explainer, rows: np.ndarray, device: str) -> _MeanShap:
-    """Average some patients' SHAP values, and try their margins against another background."""
-    parts = []
+    parts, mean = [], np.full(len(rows), 1 / len(rows), np.float32)
     for part in explainer.parts:
         scores, features, values, _ = explainer.of_scores(part, rows, device)
-        parts.append((scores, features, values.mean(axis=1), np.abs(values).mean(axis=1)))
-    backgrounds = explainer.background, explainer.draw_background(without=explainer.background)
-    first, second = (
-        directions(explainer.of_margin(rows, background, device).values.T)
-        for background in backgrounds
-    )
-    scores, features, signed, absolute = map(np.concatenate, zip(*parts, strict=True))
-    return _MeanShap(scores, features, signed, absolute, (first * second).sum(axis=1))
+        parts.append((scores, features, values @ mean, np.abs(values) @ mean))
+    return _MeanShap(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _top_features(explainer: Explainer, pairs: pd.DataFrame) -> pd.DataFrame:
-    pairs = pairs.iloc[np.lexsort((-pairs["mean_abs_shap"], pairs["score"]))]
-    top = pairs.groupby("score").head(PER_SCORE).reset_index(drop=True)
+    rows = pairs.groupby("score").indices
+    sizes = pairs["mean_abs_shap"].to_numpy()
+    best = [own[np.argsort(-sizes[own], kind="stable")[:PER_SCORE]] for own in rows.values()]
+    top = pairs.iloc[np.concatenate([np.empty(0, int), *best])].reset_index(drop=True)
     names = {
         "score": explainer.scores["score"].to_numpy()[top["score"]],
         "rank": top.groupby("score").cumcount() + 1,
@@ -117,22 +113,13 @@ def _shap_by_assay(explainer: Explainer, pairs: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _summary(background: int, summarised: int, agreement: float) -> dict[str, object]:
-    text = (
-        f"Attributions are Deep SHAP values against a background of {background} patients, drawn "
-        f"from the subtypes in proportion. Against {background} other patients, the typical "
-        f"patient's attributions agree at a cosine of {agreement:.2f}. They describe the model and "
-        "not a cause, and correlated features share their credit."
-    )
-    return {
-        "background": background,
-        "summarised": summarised,
-        "agreement": agreement,
-        "text": text,
-    }
+def _of_scores(explainer: Explainer, work: Work) -> Findings:
+    top = subtype_scores(explainer, work)
+    inside = score_findings(explainer, top[top["assay"] == JOINT], work)
+    return Findings.merge([Findings({"subtype_scores": top}), inside])
 
 
-def subtype_scores(explainer: Explainer, activity: pd.DataFrame | None, work: Work) -> pd.DataFrame:
+def subtype_scores(explainer: Explainer, work: Work) -> pd.DataFrame:
     """Rank scores by their part of the margin, and pathways by how well each assay separates."""
     tables, clusters = [], explainer.clusters
     means = pd.DataFrame(explainer.margins.contributions).groupby(clusters).mean().to_numpy()
@@ -142,20 +129,14 @@ def subtype_scores(explainer: Explainer, activity: pd.DataFrame | None, work: Wo
         if isinstance(part.reader.network, _SumOverAssays) and len(part.reader.columns) > 1:
             tables += _by_assay(explainer, part, work)
     table = pd.concat(tables).sort_values("cluster", kind="stable", ignore_index=True)
-    table = table.assign(activity=_signed(explainer, table, activity))
-    names = ["cluster", "assay", "kind", "rank", "score", "contribution", "separation", "activity"]
-    return table[names]
+    return table[["cluster", "assay", "kind", "rank", "score", "contribution", "separation"]]
 
 
 def _by_assay(explainer: Explainer, part: Part, work: Work) -> list[pd.DataFrame]:
-    rows = batches(np.arange(len(explainer.clusters)))
+    rows = batches(np.arange(len(explainer.clusters)), _TERMS_BATCH)
     results = work.map("pathways by assay", _sums, (explainer, part), rows)
-    counts, totals, squares, shares = np.sum([result.sums for result in results], axis=0)
-    n, total = counts.sum(axis=0), totals.sum(axis=0)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        spread = np.sqrt(squares.sum(axis=0) / n - (total / n) ** 2)
-        separation = np.abs(totals / counts - (total - totals) / (n - counts)) / spread
-    separation[(np.minimum(counts, n - counts) < 2) | ~(spread > _FLAT)] = 0
+    sums = np.sum([result.sums for result in results], axis=0)
+    separation, shares = np.abs(differences_of_sums(sums[:3], _FLAT)), sums[3]
     means = shares / np.unique(explainer.clusters, return_counts=True)[1][:, None, None]
     return [
         _top(explainer, part, assay, means[..., j], separation[..., j])
@@ -168,9 +149,10 @@ def _sums(shared: tuple[Explainer, Part], rows: np.ndarray, device: str) -> _Ter
     explainer, part = shared
     network = cast(_SumOverAssays, part.reader.network)
     terms = network.profile_terms(explainer.inputs(part, rows), device) * part.weight
-    filled, weights = np.nan_to_num(terms), explainer.margins.weights[rows, part.scores]
-    addends = np.stack([~np.isnan(terms), filled, filled**2, filled * weights.T[..., None]])
-    return _TermSums((explainer.membership(rows) @ addends).swapaxes(1, 2))
+    members, flat = explainer.membership(rows), terms.swapaxes(0, 1)
+    shares = np.nan_to_num(flat) * explainer.margins.weights[rows, part.scores, None]
+    plain = cluster_sums(members, flat.reshape(len(rows), -1)).reshape(3, -1, *flat.shape[1:])
+    return _TermSums(np.concatenate([plain, np.tensordot(members, shares, 1)[None]]))
 
 
 def _top(
@@ -186,12 +168,12 @@ def _top(
     return table[table[measure] > 0]
 
 
-def _signed(explainer: Explainer, table: pd.DataFrame, activity: pd.DataFrame | None) -> np.ndarray:
+def _signed(cohort: Cohort, table: pd.DataFrame, activity: pd.DataFrame | None) -> np.ndarray:
     """Return each listed pathway's difference in its assay, or jointly in expression or protein."""
     if activity is None:
         return np.full(len(table), np.nan)
     scored = set(activity["assay"])
-    best = next((name for name in activity_assays(explainer.cohort) if name in scored), JOINT)
+    best = next((name for name in activity_assays(cohort) if name in scored), JOINT)
     keys = [table["cluster"], table["assay"].replace(JOINT, best), table["score"]]
     known = activity.set_index(["cluster", "assay", "gene_set"])["difference"]
     return np.where(table["kind"] == "pathway", known.reindex(keys), np.nan)
@@ -202,30 +184,45 @@ def describe(inputs: Inputs, seed: int, work: Work) -> Findings:
     cohort, clustering = inputs.cohort, inputs.clustering
     clusters, own = clustering.labels, inputs.signatures.sets if inputs.signatures else {}
     structured = clustering.findings.summary.get("verdict") != "none"
-    table, sets = differential(cohort, clusters), cohort.gene_sets | own
-    parts = [
-        Findings({"differential": table}),
-        gsea(cohort, table, sets, seed, work),
-        split_markers(cohort, clustering.clusters),
-        gene_set_activity(cohort, clusters, own, seed),
-    ]
+    sets = cohort.gene_sets | own
+    altered: list[Callable[[Cohort], Findings]] = []
     for name, assay in cohort.assays.items():
+        given: dict[str, Any] = {"name": name, "clusters": clusters, "seed": seed}
         if assay.traits.binary:
-            parts.append(mutations(cohort, name, clusters, seed, structured=structured))
+            altered.append(partial(mutations, structured=structured, **given))
         elif assay.traits.segmented:
-            parts.append(copy_number(cohort, name, clusters, seed))
-    found = Findings.merge(parts)
+            altered.append(partial(copy_number, **given))
+
+    def ranked_features() -> Findings:
+        table = differential(cohort, clusters, work)
+        enriched = gsea(cohort, clusters, table, sets, seed, work)
+        return Findings({"differential": table, **enriched.tables})
+
+    pieces = [
+        ranked_features,
+        lambda: split_markers(cohort, clustering.clusters, work),
+        lambda: gene_set_activity(cohort, clusters, own, seed, work),
+        lambda: Findings.merge(as_tasks(work, "alterations", cohort, altered) if altered else []),
+    ]
+    found = Findings.merge(work.together(pieces))
     chosen = headlines(cohort, clusters, found.tables, sets, structured=structured)
     return replace(found, tables=found.tables | {"headlines": chosen})
 
 
 def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
     """Return the leading attributions, and the differences between the clusters."""
-    explainer, described = Explainer(inputs, settings), describe(inputs, settings.seed, work)
-    top = subtype_scores(explainer, described.tables.get("activity"), work)
-    margins = Findings({**margin_tables(explainer, work), "subtype_scores": top})
-    scores = score_findings(explainer, top[top["assay"] == JOINT], work)
-    return Findings.merge([margins, scores, described])
+
+    def attributed() -> Findings:
+        explainer = Explainer(inputs, settings)
+        pieces = [partial(piece, explainer, work) for piece in (margin_findings, _of_scores)]
+        return Findings.merge(work.together(pieces))
+
+    found = Findings.merge(
+        work.together([attributed, partial(describe, inputs, settings.seed, work)])
+    )
+    top = found.tables["subtype_scores"]
+    top = top.assign(activity=_signed(inputs.cohort, top, found.tables.get("activity")))
+    return replace(found, tables=found.tables | {"subtype_scores": top})
 
 
 STAGE = Stage(

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
-from scipy.stats import chi2
+from scipy.special import chdtrc, ndtr
 
 from raypipe.stats.group_tests import monte_carlo, shuffles
 from raypipe.stats.kaplan_meier import kaplan_meier
 from raypipe.stats.scaling import standardise
-from raypipe.stats.survival import FollowUp
+from raypipe.stats.survival import MANY_EVENTS, FollowUp
 
 _MAX_STEPS = 40
 _TOLERANCE = 1e-10
@@ -24,7 +23,6 @@ _RUNAWAY = 200.0
 """Log hazards this far apart mean that the likelihood has no maximum."""
 
 _BLOCK_ELEMENTS = 1 << 18
-MANY_EVENTS = 100
 
 
 class CoxFits(NamedTuple):
@@ -56,8 +54,10 @@ def fit_cox(
     penalty, start
         Ridge penalties and first coefficients, broadcast to ``(n_models, n_terms)``.
     """
-    designs = designs - designs.mean(axis=1, keepdims=True)
     shape = (designs.shape[0], designs.shape[2])
+    if shape[1] == 0:
+        return CoxFits(np.empty(shape), np.empty(shape))
+    designs = designs - designs.mean(axis=1, keepdims=True)
     ridge = np.broadcast_to(penalty, shape) + _JITTER
     best, step = np.broadcast_to(start, shape).astype(float), np.zeros(shape)
     best_value, errors = np.full(shape[0], -np.inf), np.full(shape, np.inf)
@@ -74,8 +74,9 @@ def fit_cox(
         covariance = np.linalg.inv(information[better] + ridge[moved, None] * np.eye(shape[1]))
         step[moved] = np.matvec(covariance, gradient)
         errors[moved] = np.sqrt(np.abs(covariance.diagonal(axis1=1, axis2=2)))
-        active = np.setdiff1d(active, moved[np.vecdot(gradient, step[moved]) < _TOLERANCE])
-        if len(active) == 0:
+        going = ~better
+        going[better] = ~(np.vecdot(gradient, step[moved]) < _TOLERANCE)
+        if len(active := active[going]) == 0:
             break
     errors[np.ptp(np.matvec(designs, best), axis=1) > _RUNAWAY] = np.inf
     return CoxFits(best, errors)
@@ -104,13 +105,20 @@ def screen(
 
 
 def score_test(
-    factors: np.ndarray, covariates: np.ndarray, follow_up: FollowUp, *, penalty: float = 0.0
+    factors: np.ndarray,
+    covariates: np.ndarray,
+    follow_up: FollowUp,
+    *,
+    penalty: float = 0.0,
+    fitted: np.ndarray | None = None,
 ) -> np.ndarray:
     """Return Rao's p-value for adding each column of `factors` to a model of the covariates.
 
-    It needs one fit in all, which suits selection inside cross-validation.
+    It needs one fit in all, which suits selection inside cross-validation. `fitted` holds that
+    fit's coefficients if they are known, shape ``(1, n_covariates)``.
     """
-    fitted = fit_cox(covariates[None], follow_up, penalty=penalty).coefficients
+    if fitted is None:
+        fitted = fit_cox(covariates[None], follow_up, penalty=penalty).coefficients
     terms = np.hstack([covariates, factors])
     terms -= terms.mean(axis=0)
     _, (expected,), (means,) = _moments(terms[None], follow_up, fitted @ covariates.T)
@@ -149,26 +157,17 @@ def _moments(
     clock: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the log likelihood, each patient's expected events and each event's mean terms."""
-    counts, event = follow_up.event_counts, follow_up.event
-    firsts = counts.cumsum() - counts
-    time_of = np.repeat(np.arange(len(counts)), counts)
-    tied = ((np.arange(len(time_of)) - firsts[time_of]) / counts[time_of])[:, None]
-    shared = np.flatnonzero(tied)
-
-    def at_events(values: np.ndarray) -> np.ndarray:
-        sums = follow_up.sum_at_risk(values)[time_of]
-        sums[shared] -= (tied[shared].T * follow_up.sum_over_events(values)[time_of[shared]].T).T
-        return sums
-
+    (time_of, firsts, tied, *_), event = follow_up.events, follow_up.event
     predictors = (predictors.T - predictors.max(axis=1)).clip(-300)
     weights = np.exp(predictors)
-    denominators = np.maximum(at_events(weights), 1e-140)
+    denominators = np.maximum(follow_up.sum_at_events(weights), 1e-140)
     value = predictors[event].sum(axis=0) - np.log(denominators).sum(axis=0)
 
     steps = (1 if clock is None else clock[time_of, None]) / denominators
     hazard = follow_up.sum_while_at_risk(np.add.reduceat(steps, firsts))
-    hazard[event] -= np.add.reduceat(tied * steps, firsts)[follow_up.event_positions]
-    means = at_events(designs.swapaxes(0, 1) * weights[..., None]) / denominators[..., None]
+    hazard[event] -= np.add.reduceat(tied[:, None] * steps, firsts)[follow_up.event_positions]
+    means = follow_up.sum_at_events(designs.swapaxes(0, 1) * weights[..., None])
+    means /= denominators[..., None]
     return value, (weights * hazard).T, means.swapaxes(0, 1)
 
 
@@ -211,7 +210,7 @@ def likelihood_ratio(
         return 2 * (derivatives(designs, follow_up, coefficients)[0] - floor)
 
     statistic = max(float(gains(np.arange(n)[None])[0]), 0)
-    p_value = asymptotic = float(chi2.sf(statistic, freedom))
+    p_value = asymptotic = float(chdtrc(freedom, statistic))
     if follow_up.event.sum() < MANY_EVENTS:
         (p_value,) = monte_carlo(
             statistic,

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import fft, sparse, stats
-from scipy.special import gammaln
-from scipy.stats import false_discovery_control, hypergeom
+from scipy import fft, sparse
+from scipy.special import chdtrc, fdtrc, gammaln, ndtr, ndtri, stdtr
 
 from raypipe.stats.matching import equal_rows
-from raypipe.stats.scaling import standardise
+from raypipe.stats.ranks import q_values
+from raypipe.stats.scaling import directions, standardise
 
 ENOUGH = 100
 """This many draws as extreme as the data give a p-value to within a tenth of itself."""
@@ -23,6 +23,8 @@ _BLOCK_ELEMENTS = 1 << 20
 MIN_EXPECTED = 5
 DRAWS = 9999
 _RESOLUTION = 1e-14
+MAX_CORRELATED = 500
+"""This many patients give a gene set's variance to within about 6%."""
 
 
 def monte_carlo(
@@ -82,6 +84,8 @@ class Between(NamedTuple):
 
 def contingency(groups: np.ndarray, levels: np.ndarray, rng: np.random.Generator) -> Test:
     """Test two categorical variables for independence. The effect is Cramér's V (Bergsma 2013)."""
+    from scipy import stats  # Slow to import.
+
     counts = stats.contingency.crosstab(groups, levels).count
     rows, columns, n = counts.sum(axis=1), counts.sum(axis=0), len(groups)
     expected = np.outer(rows, columns) / n
@@ -114,7 +118,7 @@ def anova(groups: np.ndarray, values: np.ndarray, rng: np.random.Generator) -> T
     effect = max(1 - (1 - explained) * (n - 1) / (n - k), 0) ** 0.5
     if found.permuted[0]:
         return Test("ANOVA, permutation", n, f, effect, found.p_value[0])
-    return Test("ANOVA", n, f, effect, stats.f.sf(f, k - 1, n - k))
+    return Test("ANOVA", n, f, effect, fdtrc(k - 1, n - k, max(f, 0)))
 
 
 def kruskal_wallis(
@@ -124,7 +128,9 @@ def kruskal_wallis(
     strata: np.ndarray | None = None,
 ) -> Between:
     """Compare the ranks in each column between groups; with `strata`, only within those."""
-    return between_groups(groups, stats.rankdata(values, axis=0), rng, strata)
+    from scipy.stats import rankdata
+
+    return between_groups(groups, rankdata(values, axis=0), rng, strata)
 
 
 def between_groups(
@@ -166,7 +172,7 @@ def between_groups(
         return np.vecdot(sums @ inverse[columns], sums).T
 
     statistic = statistics(codes[None], slice(None))[0]
-    p_value = stats.chi2.sf(statistic, freedom.clip(1))
+    p_value = chdtrc(freedom.clip(1), statistic.clip(0))
     weights = shares * sizes[:, None] * ((shares < 1) | (len(sizes) == 1))
     permuted = (MIN_EXPECTED * (fourth.T @ weights) > (second.T @ weights) ** 2).any(axis=1)
     permuted &= freedom > 0
@@ -185,6 +191,8 @@ def fisher_greater(
     observed: ArrayLike, members: ArrayLike, marked: ArrayLike, total: ArrayLike
 ) -> np.ndarray:
     """Return Fisher's one-sided p-value for `observed` marked members. Arguments broadcast."""
+    from scipy.stats import hypergeom
+
     cases = np.stack(np.broadcast_arrays(observed, total, marked, members), axis=-1)
     # The tail is slow to sum, and most tables recur.
     first, kind, _ = equal_rows(cases.reshape(-1, 4))
@@ -241,6 +249,58 @@ def burden_strata(burden: np.ndarray) -> np.ndarray:
     return np.unique(np.floor(np.log(burden.clip(0.1)) / width), return_inverse=True)[1]
 
 
+def unit_columns(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return a part of `values` with each column in a row, centred and of length 1. Gaps are 0."""
+    return directions(np.nan_to_num(standardise(values[np.ix_(rows, columns)]).T, copy=False))
+
+
+def evenly(rows: np.ndarray, by: np.ndarray) -> np.ndarray:
+    """Return at most `MAX_CORRELATED` of `rows`, spread evenly along the order of ``by[rows]``."""
+    return rows[np.argsort(by[rows], kind="stable")][:: -(-len(rows) // MAX_CORRELATED)]
+
+
+def variance_inflation(
+    unit: np.ndarray, contrast: np.ndarray, sets: sparse.csr_array, statistics: np.ndarray
+) -> np.ndarray:
+    """Return by how much correlated features raise the variance of each set's sum of statistics.
+
+    This is CAMERA's factor 1 + (m − 1) ρ (Wu and Smyth 2012), for the mean correlation ρ of the
+    residuals of a set's m genes. Only sampling error is correlated so. It has a variance of 1, so
+    where real differences spread the statistics further, ρ is divided by their variance.
+
+    Parameters
+    ----------
+    unit
+        From `unit_columns`, shape ``(n_features, n_samples)``.
+    contrast
+        What the features were tested against, such as membership of a cluster.
+    sets
+        The weight of each feature in each set's sum. A set's weights add up to its genes.
+    """
+    axis = directions((contrast - contrast.mean())[None]).astype(unit.dtype)[0]
+    along = unit @ axis
+    scaled = sets.multiply(1 / np.sqrt((1 - along**2).clip(1e-4))).tocsr().astype(unit.dtype)
+    noise = np.square(scaled @ unit).sum(axis=1, dtype=float) - np.square(scaled @ along)
+    spread = max(float(np.nanvar(statistics, ddof=1)), 1)
+    return ((noise + (spread - 1) * sets.power(2).sum(axis=1)) / spread / sets.sum(axis=1)).clip(1)
+
+
+def camera(
+    statistics: np.ndarray, sets: sparse.csr_array, inflation: np.ndarray, freedom: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Test each set's mean statistic against that of the other genes, as limma's `cameraPR` does.
+
+    Returns
+    -------
+    The t statistics and their two-sided p-values.
+    """
+    n, inside = len(statistics), sets.sum(axis=1)
+    gap = (sets @ statistics / inside - statistics.mean()) * n / (n - inside)
+    pooled = (n * statistics.var() - gap**2 * inside * (n - inside) / n) / (n - 2)
+    t = gap / np.sqrt(pooled.clip(1e-24) * (inflation / inside + 1 / (n - inside)))
+    return t, 2 * stdtr(min(freedom, n - 2), -np.abs(t))
+
+
 class Enrichment(NamedTuple):
     """For each set: its genes in the background and in the list, and Fisher's one-sided test."""
 
@@ -251,9 +311,14 @@ class Enrichment(NamedTuple):
     q_value: np.ndarray
 
 
-def over_representation(sets: sparse.csr_array, listed: np.ndarray) -> Enrichment:
-    """Test the `listed` genes against `sets`, 0 or 1 of shape ``(n_sets, n_background_genes)``."""
+def over_representation(
+    sets: sparse.csr_array, listed: np.ndarray, inflation: np.ndarray | float = 1.0
+) -> Enrichment:
+    """Test the `listed` genes against `sets`, 0 or 1 of shape ``(n_sets, n_background_genes)``.
+
+    As a z-score, the evidence for a set is divided by the root of its variance's `inflation`.
+    """
     sizes, overlap = sets.sum(axis=1), sets @ listed.astype(int)
     p_values = fisher_greater(overlap, sizes, listed.sum(), len(listed))
-    expected = sizes * listed.mean()
-    return Enrichment(sizes, overlap, expected, p_values, false_discovery_control(p_values))
+    p_values = np.maximum(p_values, ndtr(ndtri(p_values.clip(1e-300)) / np.sqrt(inflation)))
+    return Enrichment(sizes, overlap, sizes * listed.mean(), p_values, q_values(p_values))

@@ -1,13 +1,10 @@
-"""Kaplan-Meier curves by lifelines, with medians and restricted means as R's `survfit` has them."""
+"""Kaplan-Meier curves, with medians and restricted means as R's `survfit` has them."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
-from raypipe.stats.survival import FollowUp
-
-_NEGLIGIBLE_WEIGHT = 2.0**-36
+from raypipe.stats.survival import Z_95, FollowUp
 
 
 class Curve(NamedTuple):
@@ -35,28 +32,25 @@ class Curve(NamedTuple):
         """Return the area under the curve up to `horizon`, and its standard error."""
         areas = self.survival * np.diff(self.time.clip(max=horizon), append=horizon)
         remaining = areas[::-1].cumsum()[::-1]
-        left = self.at_risk - self.events
-        variance = remaining**2 @ (self.events / np.where(left > 0, self.at_risk * left, np.inf))
+        variance = remaining**2 @ _greenwood(self.at_risk, self.events)
         return float(remaining[0]), float(np.sqrt(variance))
+
+
+def _greenwood(at_risk: np.ndarray, events: np.ndarray) -> np.ndarray:
+    """Return what each time adds to the variance of the log of survival."""
+    return events / np.where(at_risk > events, at_risk * (at_risk - events), np.inf)
 
 
 def kaplan_meier(follow_up: FollowUp) -> Curve:
     """Estimate the survival of one group of patients."""
-    from lifelines import KaplanMeierFitter  # Slow to import.
-
     times, at, leaving = np.unique(follow_up.time, return_inverse=True, return_counts=True)
-    time, event, entry, weights = follow_up.time, follow_up.event, follow_up.entry, None
-    if entry is not None:
-        # lifelines refuses late entry if a risk set empties, so a weightless patient stays in all.
-        time, event, entry = np.append(time, times[-1]), np.append(event, 0), np.append(entry, -1)
-        weights = np.append(np.ones(len(follow_up)), _NEGLIGIBLE_WEIGHT)
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        fit = KaplanMeierFitter().fit(time, event, times, entry, weights=weights)
-    survival = np.append(1, fit.survival_function_).round(10)
-    interval = np.vstack([[1, 1], fit.confidence_interval_]).T
-    lower, upper = np.where(survival > 0, interval, np.nan)
     events = np.append(0, np.bincount(at[follow_up.event], minlength=len(times)))
     at_risk = np.append(still_followed(follow_up, np.zeros(1)), follow_up.count_at_risk(times))
+    survival = np.cumprod(1 - events / at_risk.clip(1)).round(10)
+    with np.errstate(all="ignore"):
+        error = np.sqrt(_greenwood(at_risk, events).cumsum()) / -np.log(survival)
+        interval = survival ** np.exp([Z_95 * error, -Z_95 * error])
+    lower, upper = np.where(survival > 0, interval, np.nan)
     censored = np.append(0, leaving) - events
     return Curve(np.append(0, times), survival, lower, upper, at_risk, events, censored)
 

@@ -1,9 +1,10 @@
-"""Ranks, Spearman's correlation and contrasts between clusters. NaN marks a gap."""
+"""Ranks, Spearman's correlation, contrasts between clusters and q-values. NaN marks a gap."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import digamma, polygamma, stdtr, stdtrit
+from numpy.typing import ArrayLike
+from scipy.special import digamma, stdtr, stdtrit, zeta
 
 from raypipe.stats.scaling import group_moments
 
@@ -74,6 +75,15 @@ def _ties(values: np.ndarray) -> _Ties:
     return _Ties(row, first - row * width, np.diff(first, append=values.size), packed, gaps)
 
 
+def q_values(p_values: ArrayLike) -> np.ndarray:
+    """Adjust one family by Benjamini and Hochberg's method. NaN is no test, and stays NaN."""
+    adjusted = np.array(p_values, float)
+    order = np.argsort(adjusted)[: (~np.isnan(adjusted)).sum()][::-1]
+    scaled = adjusted[order] * (len(order) / np.arange(len(order), 0, -1))
+    adjusted[order] = np.minimum.accumulate(scaled)
+    return adjusted
+
+
 class Association(NamedTuple):
     """An effect and its t statistic, with features in columns, and each feature's `freedom`."""
 
@@ -92,14 +102,15 @@ class Association(NamedTuple):
         return np.abs(self.t) > -stdtrit(freedom, level / 2)[which]
 
 
-def spearman(factors: np.ndarray, features: np.ndarray) -> Association:
+def spearman(factors: np.ndarray, features: np.ndarray, *, ranked: bool = False) -> Association:
     """Correlate the ranks of each factor and feature, over the samples that have the feature.
 
     A factor is ranked once, over all samples, so with scattered gaps ρ is a close approximation.
+    Factors that serve many blocks of features may be given as their `ranks`, with `ranked` set.
     """
     seen = ~np.isnan(features)
     counts = seen.sum(axis=0, dtype=np.float32)
-    x = ranks(factors.T) - (len(factors) - 1) / 2
+    x = (factors.T if ranked else ranks(factors.T)) - (len(factors) - 1) / 2
     y = np.nan_to_num(ranks(features.T) - (counts[:, None] - 1) / 2, copy=False)
     x_squares = np.vecdot(x, x)[:, None]
     if not seen.all():
@@ -146,13 +157,15 @@ def _moderate(squares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
     floored = variances[known].clip(1e-5 * (np.median(variances[known]) or 1))
     halves, which = np.unique(freedom[known] / 2, return_inverse=True)
     logs = np.log(floored) - (digamma(halves) - np.log(halves))[which]
-    excess = logs.var(ddof=1) - polygamma(1, halves)[which].mean()
+    excess = logs.var(ddof=1) - zeta(2, halves)[which].mean()
     if excess <= 0:
         return np.array(np.broadcast_arrays(floored.mean(), np.full(len(freedom), freedom.sum())))
     half = 0.5 + 1 / excess
-    for _ in range(20):  # Newton's method inverts the trigamma function.
-        value = polygamma(1, half)
-        half += value * (1 - value / excess) / polygamma(2, half)
+    for _ in range(50):  # Newton's method inverts the trigamma function, which is ζ(2, ·).
+        value = zeta(2, half)
+        half += (step := value * (value / excess - 1) / (2 * zeta(3, half)))
+        if abs(step) < 1e-12 * half:
+            break
     prior = np.exp(logs.mean() + digamma(half) - np.log(half))
     total = freedom + 2 * half
     return np.array([(squares + 2 * half * prior) / total, np.minimum(total, freedom.sum())])

@@ -1,8 +1,9 @@
 """Censored follow-up, with the log-rank test and Harrell's c-index.
 
 The statistic is (O − E)ᵀ V⁻ (O − E), with the hypergeometric covariance V. Its χ² approximation
-fails for small groups, so the p-value comes from permuting the groups. V is recomputed for each
-permutation, which keeps the test valid in large cohorts whose groups differ in censoring.
+fails for small groups, so the p-value comes from permuting the groups, unless each of them expects
+`MANY_EVENTS`. V is recomputed for each permutation, which keeps the test valid in large cohorts
+whose groups differ in censoring.
 """
 
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
-from scipy.stats import chi2
+from scipy.special import chdtrc, ndtri
 
 from raypipe.stats.group_tests import ENOUGH, monte_carlo, shuffles
 
 Z_95 = float(ndtri(0.975))
 MAX_COMPARED = 500
+MANY_EVENTS = 100
+"""From this many events, a test's χ² distribution is trusted."""
 
 
 @dataclass(frozen=True)
@@ -73,40 +75,84 @@ class FollowUp:
         entered = len(self) if self.entry is None else np.searchsorted(np.sort(self.entry), times)
         return entered - np.searchsorted(np.sort(self.time), times)
 
+    @cached_property
+    def _latest_first(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For exits and any entries: the patients' order, and how many reach each event time."""
+        ends = [self.time] if self.entry is None else [self.time, self.entry]
+        orders = ((times, np.argsort(-times, kind="stable")) for times in ends)
+        return [(at, np.searchsorted(-t[at], -self.event_times, side="right")) for t, at in orders]
+
+    @cached_property
+    def events(self) -> "Events":
+        """The events in order of time, and how they are tied."""
+        patients, counts = np.flatnonzero(self.event), self.event_counts
+        firsts, time_of = counts.cumsum() - counts, np.repeat(np.arange(len(counts)), counts)
+        tied = (np.arange(len(time_of)) - firsts[time_of]) / counts[time_of]
+        ordered = patients[np.argsort(self.time[patients], kind="stable")]
+        shared = counts[counts > 1]
+        return Events(
+            time_of, firsts, tied, ordered[counts[time_of] > 1], shared.cumsum() - shared, shared
+        )
+
     def sum_at_risk(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, which has patients on its first axis, over each event time's risk set."""
-        total = self._sum_from(self.time, values)
-        return total if self.entry is None else total - self._sum_from(self.entry, values)
+        left, *entered = (_running_sum(values[at])[reached] for at, reached in self._latest_first)
+        return left - entered[0] if entered else left
 
-    def sum_over_events(self, values: np.ndarray) -> np.ndarray:
-        """Sum `values` over the patients whose event is at each event time."""
-        events = np.flatnonzero(self.event)
-        events = events[np.argsort(self.time[events], kind="stable")]
-        return np.add.reduceat(values[events], self.event_counts.cumsum() - self.event_counts)
+    def sum_at_events(self, values: np.ndarray) -> np.ndarray:
+        """Sum the same for each event, less Efron's share of the events that are tied with it."""
+        sums, events = self.sum_at_risk(values), self.events
+        if len(events.tied_patients):
+            sums, at = sums[events.time_of], self.event_counts[events.time_of] > 1
+            shared = np.add.reduceat(values[events.tied_patients], events.tie_starts)
+            sums[at] -= (events.tied[at] * shared.repeat(events.tie_sizes, axis=0).T).T
+        return sums
 
     def sum_while_at_risk(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, with event times on its first axis, over each patient's time at risk."""
         running, (first, last) = _running_sum(values), self.spans
         return running[last] if first is None else running[last] - running[first]
 
-    def _sum_from(self, times: np.ndarray, values: np.ndarray) -> np.ndarray:
-        latest_first = np.argsort(-times, kind="stable")
-        reached = np.searchsorted(-times[latest_first], -self.event_times, side="right")
-        return _running_sum(values[latest_first])[reached]
+
+class Events(NamedTuple):
+    """The events of a `FollowUp` in order of time.
+
+    Attributes
+    ----------
+    time_of, firsts
+        Each event's position in `event_times`, and the first event of each of those.
+    tied
+        l / d for the l-th of d events at one time, from 0.
+    tied_patients, tie_starts, tie_sizes
+        The patients whose event shares its time, and the runs of one time among them.
+    """
+
+    time_of: np.ndarray
+    firsts: np.ndarray
+    tied: np.ndarray
+    tied_patients: np.ndarray
+    tie_starts: np.ndarray
+    tie_sizes: np.ndarray
 
 
 def _running_sum(values: np.ndarray) -> np.ndarray:
-    return np.cumulative_sum(values, axis=0, include_initial=True)
+    sums = np.zeros((len(values) + 1, *values.shape[1:]))
+    values.cumsum(axis=0, out=sums[1:])
+    return sums
 
 
 class LogRank(NamedTuple):
-    """A test's result. `observed` and `expected` count events in each group, in sorted order."""
+    """A test's result. `observed` and `expected` count events in each group, in sorted order.
+
+    `permutations` is the most that were allowed, or 0 if the p-value is the asymptotic one.
+    """
 
     statistic: float
     p_value: float
     p_value_asymptotic: float
     observed: np.ndarray
     expected: np.ndarray
+    permutations: int
 
 
 def logrank_test(
@@ -123,6 +169,9 @@ def logrank_test(
     """
     names, codes = np.unique(groups, return_inverse=True)
     statistic, observed, expected = (part[0] for part in _statistics(follow_up, codes[None]))
+    asymptotic = float(chdtrc(max(int((expected > 0).sum()) - 1, 1), max(statistic, 0)))
+    if expected.min() >= MANY_EVENTS:
+        return LogRank(float(statistic), asymptotic, asymptotic, observed, expected, 0)
     (p_value,) = monte_carlo(
         statistic,
         lambda size, _: _statistics(follow_up, shuffles(codes, size, rng))[0],
@@ -130,8 +179,7 @@ def logrank_test(
         elements=4 * len(codes) * len(names),
         enough=ENOUGH if stop_early else permutations,
     )
-    asymptotic = float(chi2.sf(statistic, max(int((expected > 0).sum()) - 1, 1)))
-    return LogRank(float(statistic), float(p_value), asymptotic, observed, expected)
+    return LogRank(float(statistic), float(p_value), asymptotic, observed, expected, permutations)
 
 
 def _statistics(follow_up: FollowUp, codes: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -186,11 +234,12 @@ def pair_counts(
     -------
     Shapes ``(n_models, n_resamples)`` and ``(n_resamples,)``; one resample without `weights`.
     """
-    counts = np.ones((1, len(follow_up))) if weights is None else weights.astype(float)
+    # Single precision is exact for the pairs of one group.
+    counts = (np.ones((1, len(follow_up))) if weights is None else weights).astype(np.float32)
     n_groups = max(1, -(-len(follow_up) // MAX_COMPARED))
     groups = (np.arange(first, len(follow_up), n_groups) for first in range(n_groups))
     found = [_within(risks[:, group], follow_up[group], counts[:, group]) for group in groups]
-    concordant, pairs = (np.sum(part, axis=0) for part in zip(*found, strict=True))
+    concordant, pairs = (np.sum(part, axis=0, dtype=float) for part in zip(*found, strict=True))
     return concordant, pairs
 
 
@@ -200,7 +249,7 @@ def _within(
     pairs = comparable_pairs(follow_up)
 
     def total(scores: np.ndarray) -> np.ndarray:
-        return np.vecdot(counts[:, follow_up.event] @ scores, counts)
+        return np.vecdot(counts[:, follow_up.event] @ scores.astype(np.float32), counts)
 
     ordered = (np.sign(risk[follow_up.event, None] - risk) for risk in risks)
     return np.array([total(pairs * (sign + 1) / 2) for sign in ordered]), total(pairs)

@@ -18,7 +18,7 @@ from raypipe.stats.survival import FollowUp, logrank_test
 from raypipe.storage.records import Findings
 from tests.evaluation.subjects import subject_of
 from tests.support.planted import follow_up, settings_of
-from tests.support.r import run_r
+from tests.support.r import run_r_on_each
 
 SETTINGS = settings_of(evaluation={"permutations": 199})
 RATIOS = ["hazard_ratio", "lower", "upper", "p_value"]
@@ -44,14 +44,28 @@ if (is.null(d$entry))
 """
 
 
-@pytest.mark.parametrize("options", [{}, {"ties": True}, {"ties": True, "entry": True}])
-def test_curves_models_and_tests_agree_with_r(options, tmp_path):
+OPTIONS = [{}, {"ties": True}, {"ties": True, "entry": True}]
+
+
+def trial(options):
     rng, clusters = np.random.default_rng(4), np.repeat([1, 2, 5], [70, 50, 40])
     clinical = {"age": rng.normal(60, 10, 160), "drug": rng.integers(2, size=160)}
     risk = 0.03 * (clinical["age"] - 60) + (clusters == 2) * (0.8 - clinical["drug"])
     endpoints = {"OS": follow_up(rng, risk, **options)}
     subject = subject_of(clusters, clinical, endpoints, covariates=["age"])
     frame = subject.outcomes.endpoints["OS"].assign(cluster=clusters, **clinical)
+    return subject, frame
+
+
+@pytest.fixture(scope="module")
+def references(tmp_path_factory):
+    frames = [trial(options)[1] for options in OPTIONS]
+    return run_r_on_each(REFERENCE, frames, tmp_path_factory.mktemp("r"))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_curves_models_and_tests_agree_with_r(options, references):
+    subject, frame = trial(options)
 
     found = compare_survival(subject, "OS", SETTINGS)
     treated = treatment_effects(subject, "OS", arms(subject.outcomes, "drug"), SETTINGS)
@@ -69,7 +83,7 @@ def test_curves_models_and_tests_agree_with_r(options, tmp_path):
         summary["interaction_p_value_asymptotic"],
         *([] if "entry" in options else [tables["survival_pairs"]["statistic"]]),
     ]
-    for own, expected in zip(ours, run_r(REFERENCE, frame, tmp_path), strict=True):
+    for own, expected in zip(ours, references[OPTIONS.index(options)], strict=True):
         np.testing.assert_allclose(np.ravel(own, order="F"), expected, rtol=1e-4)
     pairs = tables["survival_pairs"]
     np.testing.assert_allclose(pairs["q_value"], false_discovery_control(pairs["p_value"]))

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 from sklearn.metrics import roc_auc_score
+from sklearn.svm import LinearSVC
 
-from raypipe.evaluation.labels import class_aucs, held_out_decisions
+from raypipe.evaluation.labels import COSTS, class_aucs, held_out_decisions, linear_svm
 from raypipe.stats.scaling import stratified_folds
 from tests.support.planted import planted
 
@@ -45,3 +47,15 @@ def test_a_large_cohort_is_tuned_on_a_sample_that_keeps_its_rare_class():
     )
 
     assert class_aucs(decisions, classes[held_out]).min() > 0.95
+
+
+@pytest.mark.parametrize(("n", "width", "effect"), [(30, 50, 1), (60, 40, 0.1), (200, 8, 3)])
+def test_the_machines_are_those_of_scikit_learn(n, width, effect):
+    classes = np.arange(n) % 3
+    features = planted(np.random.default_rng(0), classes, width, effect)
+
+    found = linear_svm(features, np.where(classes == np.arange(3)[:, None], 1.0, -1.0), COSTS)
+
+    for weights, cost in zip(found, COSTS, strict=True):
+        svm = LinearSVC(C=cost, dual=False, tol=1e-10).fit(features, classes)
+        np.testing.assert_allclose(weights, np.column_stack([svm.coef_, svm.intercept_]), 0, 1e-4)

@@ -151,7 +151,7 @@ def test_a_signature_is_the_mean_z_score_of_its_measured_genes(runs, cohort):
     expected = (z[CLUSTERS == 1].mean() - z[CLUSTERS != 1].mean()) / z.std(ddof=0)
     assert (row["assay"], row["n_features"]) == ("expression", 3)
     assert row["difference"] == pytest.approx(expected, abs=1e-4)
-    assert "starting with none" in str(findings.warnings[0])
+    assert "such as none" in str(findings.warnings[0])
 
 
 def test_six_patients_of_noise_are_explained_and_every_test_is_marked_descriptive():
@@ -172,7 +172,7 @@ def test_markers_have_fold_changes_where_the_scale_allows_and_a_heatmap(cohort, 
     values = pd.DataFrame(expression.values, columns=expression.features)
     scores = values.iloc[:, -1:]
 
-    tables = features(Subject(given, None, scores, CLUSTERS, {}), "expression").tables
+    tables = features(Subject(given, None, scores, CLUSTERS, {}), "expression", Work()).tables
 
     row = tables["markers"].query("cluster == 1 and feature == 'G00000'").iloc[0]
     means = values["G00000"].groupby(CLUSTERS == 1).mean()

@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import zscore
 
 from raypipe.evaluation.activity import gene_set_activity, random_range
+from raypipe.execution.work import Work
 from tests.support.planted import cohort_of
 
 CLUSTERS = np.array([1, 2, 5])[np.arange(120) % 3]
@@ -46,7 +47,9 @@ def test_a_shift_in_a_third_of_all_genes_leaves_only_the_planted_set_far_outside
     sets = {f"S{i}": rng.choice(880, rng.integers(10, 60), replace=False) for i in range(300)}
     cohort = with_sets(values, sets | {"planted": range(880, 900)})
 
-    table = gene_set_activity(cohort, CLUSTERS, {}, 0).tables["activity"].query("cluster == 1")
+    table = (
+        gene_set_activity(cohort, CLUSTERS, {}, 0, Work()).tables["activity"].query("cluster == 1")
+    )
 
     assert (table["difference"] > 0.5).mean() > 0.9
     assert outside(table).mean() < 0.1
@@ -60,5 +63,7 @@ def test_coexpressed_sets_that_ignore_the_clusters_lie_outside_one_time_in_twent
     cohort = with_sets(values, {f"S{i}": range(10 * i, 10 * i + 10) for i in range(300)})
 
     assert (
-        0.02 < outside(gene_set_activity(cohort, CLUSTERS, {}, 0).tables["activity"]).mean() < 0.09
+        0.02
+        < outside(gene_set_activity(cohort, CLUSTERS, {}, 0, Work()).tables["activity"]).mean()
+        < 0.09
     )

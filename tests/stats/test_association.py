@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse, stats
 
-from raypipe.stats.group_tests import over_representation
+from raypipe.stats.group_tests import camera, over_representation, unit_columns, variance_inflation
 from raypipe.stats.ranks import contrasts, spearman
 
 
@@ -50,3 +50,20 @@ def test_enrichment_agrees_with_fishers_test():
     found = over_representation(sparse.csr_array(sets.astype(int)), listed)
 
     np.testing.assert_allclose(found.p_value, expected)
+
+
+@pytest.mark.parametrize("spread", [0, 0.3], ids=["no gene differs", "any gene may differ"])
+def test_correlated_genes_alone_make_no_enriched_set(spread):
+    rng, groups, p_values = np.random.default_rng(0), np.arange(60) % 2, []
+    sets = sparse.csr_array((np.arange(600) // 40 == np.arange(5)[:, None]).astype(int))
+    for _ in range(100):
+        values = rng.normal(size=(60, 600)) + np.outer(groups, rng.normal(0, spread, 600))
+        values += rng.normal(size=(60, 5)) @ sets
+        t = contrasts(groups, values).t[1]
+        unit = unit_columns(values, np.arange(60), np.arange(600))
+        for inflation in (1.0, variance_inflation(unit, groups, sets, t)):
+            listed = over_representation(sets, t > 1.5, inflation)
+            p_values += [listed.p_value, camera(t, sets, inflation, 58)[1]]
+
+    plain, corrected = (np.reshape(p_values, (100, 2, 2, 5)) < 0.05).mean(axis=(0, 3))
+    assert corrected.max() < 0.08 < plain.min()

@@ -1,12 +1,11 @@
 import numpy as np
 import pandas as pd
-import pytest
 from lifelines import CoxPHFitter
 
 from raypipe.stats.cox import fit_cox, score_test, screen
 from raypipe.stats.survival import FollowUp
 from tests.support.planted import follow_up
-from tests.support.r import run_r
+from tests.support.r import run_r_on_each
 
 R_SCRIPT = """
 base <- coef(coxph(d$y ~ d$c0 + d$c1))
@@ -27,14 +26,14 @@ def cohort(**options):
     return factors, covariates, outcome, frame.dropna(axis=1)
 
 
-@pytest.mark.parametrize("options", [{}, {"ties": True}, {"ties": True, "entry": True}])
-def test_screening_and_the_score_test_agree_with_r(options, tmp_path):
-    factors, covariates, outcome, frame = cohort(**options)
+def test_screening_and_the_score_test_agree_with_r(tmp_path):
+    cohorts = [cohort(), cohort(ties=True), cohort(ties=True, entry=True)]
+    references = run_r_on_each(R_SCRIPT, [frame for *_, frame in cohorts], tmp_path)
 
-    fits = screen(factors, covariates, outcome)
-
-    found = [*fits, fits.p_values, score_test(factors, covariates, outcome)]
-    np.testing.assert_allclose(found, np.transpose(run_r(R_SCRIPT, frame, tmp_path)), atol=1e-5)
+    for (*data, _), expected in zip(cohorts, references, strict=True):
+        fits = screen(*data)
+        found = [*fits, fits.p_values, score_test(*data)]
+        np.testing.assert_allclose(found, np.transpose(expected), atol=1e-5)
 
 
 def test_a_ridge_fit_agrees_with_lifelines():

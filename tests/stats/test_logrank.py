@@ -55,3 +55,14 @@ def test_patients_are_not_at_risk_before_they_enter():
     )
 
     np.testing.assert_allclose(result.expected, [1 + 1 / 2, 1 / 2 + 1 + 1])
+
+
+def test_with_many_events_in_every_group_the_approximation_is_used_and_holds():
+    rng, groups = np.random.default_rng(0), np.repeat([0, 1], [250, 650])
+    outcomes = [follow_up(rng, np.zeros(900), ties=True) for _ in range(400)]
+
+    results = [logrank_test(one, groups, permutations=9, rng=rng) for one in outcomes]
+
+    assert {result.permutations for result in results} == {0}
+    assert np.mean([r.p_value <= 0.05 for r in results]) == pytest.approx(0.05, abs=0.025)
+    assert logrank_test(outcomes[0], np.arange(900) < 9, permutations=9, rng=rng).permutations == 9

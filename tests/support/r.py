@@ -9,25 +9,39 @@ import pytest
 
 from raypipe.execution.work import ONE_THREAD
 
-_START = """
-if (!require(survival, quietly = TRUE)) quit(status = 77)
-d <- read.csv(file("stdin"))
-if (!is.null(d$time))
-  d$y <- if (is.null(d$entry)) Surv(d$time, d$event) else Surv(d$entry, d$time, d$event)
+_EACH = """
 show <- function(x) cat(sub("NA", "nan", format(as.numeric(x), digits = 14)), "\\n")
+for (file in commandArgs(TRUE)) {
+  d <- read.csv(file)
+  if (!is.null(d$time)) {
+    if (!require(survival, quietly = TRUE)) quit(status = 77)
+    d$y <- if (is.null(d$entry)) Surv(d$time, d$event) else Surv(d$entry, d$time, d$event)
+  }
+  SCRIPT
+  cat("end\\n")
+}
 """
 
 
 def run_r(script, frame, folder):
     """Run a script on the data frame `d`, with survival `y`; return what each `show` printed."""
+    return run_r_on_each(script, [frame], folder)[0]
+
+
+def run_r_on_each(script, frames, folder):
+    """The same for several frames in one process, as R takes a second to load `survival`."""
     if not shutil.which("Rscript"):
         pytest.skip("R is not installed")
-    (path := folder / "reference.R").write_text(_START + script)
-    done = subprocess.run(["Rscript", path], input=frame.to_csv(), text=True, capture_output=True)
+    (path := folder / "reference.R").write_text(_EACH.replace("SCRIPT", script))
+    files = [folder / f"{i}.csv" for i in range(len(frames))]
+    for frame, file in zip(frames, files, strict=True):
+        frame.to_csv(file)
+    done = subprocess.run(["Rscript", path, *files], text=True, capture_output=True)
     if done.returncode == 77:
         pytest.skip("R's package survival or limma is not installed")
     assert done.returncode == 0, done.stderr
-    return [np.array(line.split(), float) for line in done.stdout.splitlines()]
+    printed = done.stdout.split("end\n")[:-1]
+    return [[np.array(line.split(), float) for line in one.splitlines()] for one in printed]
 
 
 _SNMF = """
