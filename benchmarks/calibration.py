@@ -17,6 +17,7 @@ from raypipe.clustering.verdict import FIRM
 from raypipe.config.protocols import PROTOCOLS
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
+from raypipe.execution.work import Work
 from tests.support import simulations
 from tests.support.discovery import discover
 from tests.support.simulations import Rng
@@ -86,7 +87,8 @@ def draw(seed: int, item: tuple[str, str, int], device: str) -> Outcome:
         cohort = read_study(load_study(study, {"method": "pca"}), needs_pathways=False).cohort
         sources, rows = assay_sources(cohort), np.arange(len(cohort.samples))
         space = Space.of([block for source in sources if (block := Block.fit(source, rows))])
-        return Outcome(bootstrap_gaps(space.points, PROTOCOLS["quick"].null_draws).p_value <= FIRM)
+        null = bootstrap_gaps(space.points, PROTOCOLS["quick"].null_draws, Work())
+        return Outcome(null.p_value <= FIRM)
     found = discover(study, protocol=part).findings
     distinct, splits = found.summary["verdict"] == "distinct", found.tables["subgroups"]["verdict"]
     groups = found.summary["k"] * distinct + splits.eq("distinct").sum()

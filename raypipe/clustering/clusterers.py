@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -22,12 +23,16 @@ from raypipe.config import ClusterSettings
 from raypipe.execution.work import Work
 from raypipe.notes import Note, note
 from raypipe.stats.matching import best_matches, overlaps
+from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import directions
 from raypipe.stats.seeds import derive_seed, generator
 
 _BYTES_PER_DISTANCE, _MIXTURES_PER_TASK = 32, 50
-_MAX_STACK, _BYTES_PER_FACTOR_ENTRY = 250, 48
+_MAX_STACK, _BYTES_PER_FACTOR_ENTRY, _ENTRIES_PER_TASK = 500, 48, 2**21
 RESAMPLE_STARTS, _RESAMPLE_STEPS = 4, 50
+_RESAMPLE_RANK = 32
+_NULL_RUNS_MEET = 0.05
+"""The optima of permuted data lie far apart, so its runs can be merged early."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,7 @@ def kmeans_partition(
     )
     for k in (k for k in ks if k <= len(distinct)):
         size = (settings.stack_memory_mb << 20) // (_BYTES_PER_DISTANCE * k * sum(points.shape))
+        size = min(size, _ENTRIES_PER_TASK // (k * len(points)))
         draws = generator(settings.seed, "k-means", k).random((starts, k))
         stacks += np.split(draws, range(0, starts, max(size, 1))[1:])
     return {
@@ -133,8 +139,10 @@ def _kmeans(points: np.ndarray, draws: np.ndarray, device: str) -> _Best:
 def _kmeans_resample(profiles: np.ndarray, k: int, plan: Resampling, device: str) -> np.ndarray:
     from raypipe.clustering.kmeans import kmeans, nearest
 
-    points, steps = directions(profiles).astype(np.float32), _RESAMPLE_STEPS
-    starts = kmeans(points[plan.subsets], plan.draws(k), max_iterations=steps, device=device)
+    points = directions(profiles).astype(np.float32)
+    starts = kmeans(
+        points[plan.subsets], plan.draws(k), max_iterations=_RESAMPLE_STEPS, device=device
+    )
     return nearest(points, starts.best)
 
 
@@ -225,44 +233,42 @@ def snmf_partition(
         by_setting[stack.k, stack.beta].append(runs)
     items = [(k, np.concatenate([runs.labels for runs in by_setting[k, b]])) for k, b in grid]
     cuts = dict(zip(grid, work.map("consensus", _cut, None, items, stacked=False), strict=True))
-    nulls = _nulls(problem, grid, work)
 
-    found = {}
-    for k in sorted(ks):
-        if whole := [key for key in grid if key[0] == k and cuts[key].labels.max() == k - 1]:
-            key = max(whole, key=lambda key: cuts[key].cophenetic)
-            statistics = {"beta": key[1], **_against_null(cuts[key].cophenetic, nulls.get(key))}
-            found[k] = _describe(problem, by_setting[key], cuts[key], statistics)
+    chosen = [
+        max(whole, key=lambda key: cuts[key].cophenetic)
+        for k in sorted(ks, reverse=True)
+        if (whole := [key for key in grid if key[0] == k and cuts[key].labels.max() == k - 1])
+    ]
+    nulls, found = _nulls(problem, chosen, work), {}
+    for key in reversed(chosen):
+        statistics = {"beta": key[1], **_against_null(cuts[key].cophenetic, nulls.get(key))}
+        found[key[0]] = _describe(problem, by_setting[key], cuts[key], statistics)
     return found
 
 
 def _snmf_resample(profiles: np.ndarray, k: int, plan: Resampling, device: str) -> np.ndarray:
-    """Factorise each subset once, for as many steps as k-means would get."""
-    from raypipe.clustering.snmf import factorise
+    """Factorise each subset once, starting from k of its patients."""
+    from raypipe.clustering.snmf import label_from_subsets
 
-    matrix, included = split_signs(profiles), np.zeros((len(plan.subsets), len(profiles)), bool)
-    np.put_along_axis(included, plan.subsets, True, axis=1)
-    return factorise(
-        matrix,
-        k,
-        scaled_beta(matrix),
-        [derive_seed(plan.seed, k, run) for run in range(len(included))],
-        included=included,
-        tolerance=1e-3,
-        max_iterations=_RESAMPLE_STEPS,
-        device=device,
-    ).labels(unit_basis=True)
+    matrix = split_signs(profiles)
+    axes = principal_components(matrix.T, max(_RESAMPLE_RANK, 2 * k)).axes
+    shuffled = generator(plan.seed, k).permuted(plan.subsets, axis=1)
+    starts = shuffled.take(range(k), axis=1, mode="wrap")
+    beta = scaled_beta(matrix)
+    return label_from_subsets(matrix, beta, plan.subsets, starts, axes, device=device)
 
 
 def _stacks(problem: _Factorisation, k: int, beta: float, permutation: int) -> list[_Stack]:
-    run_bytes = _BYTES_PER_FACTOR_ENTRY * k * sum(problem.matrix.shape)
-    size = int(np.clip((problem.settings.stack_memory_mb << 20) // run_bytes, 1, _MAX_STACK))
+    """Cut the runs into stacks of even size, which fit the memory and take about a second."""
+    room = (problem.settings.stack_memory_mb << 20) // _BYTES_PER_FACTOR_ENTRY
+    most = max(1, min(room, _ENTRIES_PER_TASK) // (k * sum(problem.matrix.shape)))
     runs = range(effort(problem.settings)[0])
+    size = ceil(len(runs) / ceil(len(runs) / min(most, _MAX_STACK)))
     return [_Stack(k, beta, permutation, runs[start : start + size]) for start in runs[::size]]
 
 
 def _run(problem: _Factorisation, stack: _Stack, device: str) -> _Runs:
-    from raypipe.clustering.snmf import factorise
+    from raypipe.clustering.snmf import MEET_WITHIN, factorise
 
     matrix, seed = problem.matrix, problem.settings.seed
     if stack.permutation:
@@ -271,7 +277,8 @@ def _run(problem: _Factorisation, stack: _Stack, device: str) -> _Runs:
         order = generator(seed, "snmf", "null", stack.permutation).random(parts.shape[1:]).argsort()
         matrix = np.take_along_axis(parts, order[None], axis=2).reshape(matrix.shape)
     seeds = [derive_seed(seed, "snmf", stack.k, stack.permutation, run) for run in stack.runs]
-    fits = factorise(matrix, stack.k, stack.beta, seeds, device=device)
+    within = _NULL_RUNS_MEET if stack.permutation else MEET_WITHIN
+    fits = factorise(matrix, stack.k, stack.beta, seeds, meet_within=within, device=device)
     labels, best = fits.labels(unit_basis=problem.split).astype(np.int16), fits.objective.argmin()
     objective, basis = float(fits.objective[best]), fits.basis[best].copy()
     return _Runs(labels, fits.converged, fits.complete, objective, labels[best], basis)
@@ -289,7 +296,7 @@ def _null(problem: _Factorisation, stacks: list[_Stack], device: str) -> Consens
 def _nulls(
     problem: _Factorisation, grid: list[tuple[int, float]], work: Work
 ) -> dict[tuple[int, float], np.ndarray]:
-    """Return the cophenetic correlations of permuted data, for each k and β."""
+    """Return the cophenetic correlations of permuted data, for each k and its chosen β."""
     if (n := effort(problem.settings)[1]) == 0:
         return {}
     items = [_stacks(problem, k, beta, i) for k, beta in grid for i in range(1, n + 1)]

@@ -18,7 +18,8 @@ _DIFFUSION_AXES, _MOST_MOVES = 16, 10
 
 def indicators(labels: np.ndarray, k: int) -> np.ndarray:
     """Turn labels, ``(..., n)``, into 1 for each member of each cluster, ``(..., k, n)``."""
-    return (labels[..., None, :] == np.arange(k)[:, None]).astype(np.float32)
+    short = labels.astype(np.int16, copy=False)
+    return (short[..., None, :] == np.arange(k, dtype=np.int16)[:, None]).astype(np.float32)
 
 
 def draw_subsets(rng: np.random.Generator, n_resamples: int, n_samples: int) -> np.ndarray:
@@ -66,11 +67,17 @@ def accumulate(
     (evidence accumulation, Fred and Jain 2005). Two steps of diffusion on that graph give each
     patient a direction. Average linkage cuts the `linked` patients, and k-means settles everyone.
     """
-    rows = []
-    for weight, labels in runs:
-        members = indicators(labels, labels.max() + 1).reshape(-1, labels.shape[-1])
-        rows.append(members * np.sqrt(float(weight) / members.sum(axis=1, keepdims=True).clip(1)))
-    axes, variances = principal_components(np.vstack(rows), max(_DIFFUSION_AXES, *ks))
+    # Each run's clusters are rows of one matrix.
+    labels, clusters, weights = [], [], []
+    for weight, stack in runs:
+        k = int(stack.max()) + 1
+        labels.append(stack.repeat(k, axis=0))
+        clusters += list(range(k)) * len(stack)
+        weights += [weight] * (k * len(stack))
+    stacked = np.concatenate(labels)
+    members = (stacked == np.array(clusters, stacked.dtype)[:, None]).astype(np.float32)
+    members *= np.sqrt(np.array(weights, np.float32) / members.sum(axis=1).clip(1))[:, None]
+    axes, variances = principal_components(members, max(_DIFFUSION_AXES, *ks))
     points = directions(axes * np.square(variances / variances[0]))
     tree = hierarchy.linkage(pdist(points[linked], "sqeuclidean").round(10), method="average")
     return np.array([_settled(points, linked, _cut(tree, k)) for k in ks])

@@ -44,7 +44,6 @@ def evidence(found: Search, runs: Runs, k: int, flat: Clustering, embedding: Emb
         "set_apart": flat.clusters.loc[space.outliers, ["sample", "reason"]].reset_index(drop=True),
         "top_features": _top_features(level, embedding, flat.labels),
     }
-    groups = found.test.groups
     summary = {
         "k": k,
         "verdict": found.verdict(k),
@@ -59,7 +58,7 @@ def evidence(found: Search, runs: Runs, k: int, flat: Clustering, embedding: Emb
             "n_clustered": len(runs.rows),
             "n_tested": len(space.tested),
             "n_set_apart": space.outliers.sum(),
-            "from_gap_search": groups is not None and level.resampled is groups.resampled,
+            "from_gap_search": level.from_gap_search,
         },
         "cluster_sizes": np.unique(flat.labels, return_counts=True)[1].tolist(),
         "clustering": rows[k],
@@ -82,9 +81,9 @@ def _candidate(found: Search, runs: Runs, k: int) -> dict[str, float]:
         "silhouette": float(level.silhouettes.mean()),
         "smallest_cluster": level.smallest,
     }
-    for name, by_k in runs.labels.items():
-        if k in by_k and len(runs.labels) > 1:
-            row[f"ari_{name}"] = agreement(level.labels[runs.rows], by_k[k])
+    for name, by_k in runs.members.items():
+        if k in by_k and len(runs.members) > 1:
+            row[f"ari_{name}"] = agreement(level.labels[runs.rows], by_k[k].labels)
     if found.gaussian and k - 2 < found.gaussian.scores.shape[1]:
         own, *null = found.gaussian.scores[:, k - 2].tolist()
         low, high = np.quantile(null, [0.025, 0.975])
@@ -127,7 +126,7 @@ def verdict_notes(found: Search, k: int) -> Iterator[Note]:
     level, verdict = found.levels[k], found.verdict(k)
     p_value, others = level.gaps.p_value, [other for other in found.supported if other != k]
     if verdict == "confounded":
-        yield note("verdict_confounded", k=k, variable=found.confounders(k)[0])
+        yield note("verdict_confounded", k=k, variable=level.confounders[0])
         return
     yield note(f"verdict_{verdict or 'skipped'}", k=k, p=p_value)
     if FIRM < p_value <= NEAR_MISS:

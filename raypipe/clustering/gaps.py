@@ -12,12 +12,16 @@ Most functions take stacks: points of shape ``(n_sets, n, d)``, and labels ``(n_
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import xlogy
 
 from raypipe.clustering.consensus import indicators
+from raypipe.execution.work import Work
 
 MOST_GROUPS = 16
 _PATIENTS_PER_GROUP, _MOST_TIGHT_GROUPS = 8, 6
@@ -32,38 +36,54 @@ share of the test's level."""
 _CHANCE_DEPTH, _CLEAR_DEPTH = 0.5, 2.0
 """A partition's merit counts each group's shallowest valley from the first up to the second."""
 
-_DRAWS_AT_ONCE, _ENOUGH_ABOVE = 20, 10
+_FIRST_DRAWS, _ENOUGH_ABOVE = 20, 10
+_FEW_PATIENTS = 200
 
 
 class Groups(NamedTuple):
     """Groups as Gaussians of one covariance, which is shrunk halfway towards a sphere."""
 
-    members: np.ndarray
     sizes: np.ndarray
     centres: np.ndarray
-    residuals: np.ndarray
     precision: np.ndarray
 
     @classmethod
     def fit(cls, points: np.ndarray, labels: np.ndarray, k: int) -> Self:
-        """Measure the `k` groups of each set."""
-        members, sizes, centres = _centres(points, labels, k)
-        residuals = points - members.mT @ centres
-        within = residuals.mT @ residuals / points.shape[1]
-        sphere = np.einsum("sii->s", within) / points.shape[2] + 1e-6
-        within += sphere[:, None, None] * np.eye(points.shape[2], dtype=within.dtype)
-        return cls(members, sizes, centres, residuals, np.linalg.inv(within / 2))
+        """Measure the `k` groups of each set, which must be roughly centred."""
+        return cls.of(*_centres(points, indicators(labels, k)), _scatter(points))
+
+    @classmethod
+    def of(cls, sizes: np.ndarray, centres: np.ndarray, scatter: np.ndarray) -> Self:
+        """Take the covariance within the groups from the `scatter` of all their points."""
+        within = scatter - centres.mT @ (centres * (sizes / sizes[0].sum())[..., None])
+        diagonal = np.einsum("sii->si", within)
+        # For copies of a few points, that difference is only rounding.
+        least = 1e-5 * np.einsum("sii->s", scatter)
+        diagonal += np.maximum(diagonal.mean(axis=1), least)[:, None] + 1e-6
+        return cls(sizes, centres, 2 * np.linalg.inv(within))
 
     def likelihoods(self, points: np.ndarray) -> np.ndarray:
         """Return each point's log likelihood in each group, but for a constant of its own."""
         weights = self.centres @ self.precision
-        return points @ weights.mT - (weights * self.centres).sum(axis=2)[:, None] / 2
+        scores = weights @ points.mT
+        scores -= np.vecdot(weights, self.centres)[..., None] / 2
+        return scores.mT
+
+    def likeliest(self, points: np.ndarray) -> np.ndarray:
+        """Return each point's group, several times faster than argmax would."""
+        scores, k = self.likelihoods(points).mT, self.sizes.shape[1]
+        ranks = np.arange(k, 0, -1, dtype=np.min_scalar_type(k))[:, None]
+        best = (scores == scores.max(axis=1, keepdims=True)).view(np.uint8)
+        return k - (best * ranks).max(axis=1).astype(np.int16)
 
 
-def _centres(points: np.ndarray, labels: np.ndarray, k: int) -> tuple[np.ndarray, ...]:
-    members = indicators(labels, k)
-    sizes = members.sum(axis=2)
-    return members, sizes, members @ points / sizes.clip(1)[..., None]
+def _scatter(points: np.ndarray) -> np.ndarray:
+    return points.mT @ points / points.shape[1]
+
+
+def _centres(points: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    sizes = members @ np.ones(members.shape[2], members.dtype)
+    return sizes, members @ points / np.maximum(sizes, 1)[..., None]
 
 
 def _squared_distances(products: np.ndarray) -> np.ndarray:
@@ -78,18 +98,23 @@ def valleys(points: np.ndarray, labels: np.ndarray, k: int) -> tuple[np.ndarray,
     the signed root of the binomial likelihood ratio for "as dense in the valley as on the lower
     peak". Groups are neighbours if no third centre lies in the sphere that spans theirs.
     """
-    members, sizes, centres, residuals, precision = Groups.fit(points, labels, k)
-    weights = centres @ precision
+    members = indicators(labels, k)
+    sizes, centres, precision = Groups.of(*_centres(points, members), _scatter(points))
+    weights, residuals = centres @ precision, points.mT - centres.mT @ members
     apart = _squared_distances(weights @ centres.mT)
-    along = weights @ residuals.mT
-    along -= (along * members).sum(axis=1, keepdims=True)
+    along = weights @ residuals
+    along -= np.einsum("skn,skn->sn", along, members)[:, None]
     # Leaving a patient out moves their centre away from them, along their own residual.
-    squares = np.vecdot(residuals @ precision, residuals)[:, None]
-    step = (1 / (sizes - 1).clip(1))[:, None] @ members
-    length = apart @ members + step * (2 * along + step * squares)
-    position = (1 + step) * (along + step * squares) / length.clip(1e-12)
+    step = (1 / np.maximum(sizes - 1, 1))[:, None] @ members
+    position = along + step * np.einsum("sdn,sdn->sn", precision @ residuals, residuals)[:, None]
+    along += position
+    along *= step
+    length = apart @ members
+    length += along
+    position *= 1 + step
+    position /= np.maximum(length, 1e-12, out=length)
 
-    scatter, count = members @ np.square(position).mT, sizes[:, :, None]
+    scatter, count = members @ np.square(position, out=along).mT, sizes[:, :, None]
     pooled = (scatter + scatter.mT) / (count + count.mT).clip(1)
     spread = np.sqrt((scatter + 3 * pooled) / (count + 3)).clip(1e-3)
     half, slope = (
@@ -97,13 +122,14 @@ def valleys(points: np.ndarray, labels: np.ndarray, k: int) -> tuple[np.ndarray,
         (_SLOPE * spread).clip(max=_LONGEST_SLOPE),
     )
     # Windows have sloping edges, which makes their counts less noisy and leaves their width alone.
-    own, other = half.mT @ members, half @ members
-    peak = members @ (1.5 - np.abs(position) / own).clip(0, 1).mT
-    peak += (1.5 - np.abs(1 - position) / other).clip(0, 1) @ members.mT
-    inside = np.minimum(
-        (position - slope.mT @ members) / own, (1 - position - slope @ members) / other
-    )
-    valley = members @ (inside + 0.5).clip(0, 1).mT
+    # Patients are measured from their own centre and from the other, in half widths of its peak.
+    own = np.multiply(position, (1 / half).mT @ members, out=along)
+    other = np.subtract(1, position, out=position)
+    other *= (1 / half) @ members
+    peak = members @ _window(own, length).mT + _window(other, length) @ members.mT
+    own -= (slope / half - 0.5).mT @ members
+    other -= (slope / half - 0.5) @ members
+    valley = members @ np.minimum(own, other, out=own).clip(0, 1, own).mT
     valley = valley + valley.mT
 
     both = (peak + valley).clip(1e-6)
@@ -113,8 +139,12 @@ def valleys(points: np.ndarray, labels: np.ndarray, k: int) -> tuple[np.ndarray,
     depths = np.minimum(depths, depths.mT)
     depths = np.where(np.minimum(count, count.mT) < 3, depths.clip(max=0), depths)
     others = ~np.eye(k, dtype=bool)
-    neighbours = (apart[:, :, None] + apart[:, None]).min(axis=3) >= 0.999 * apart
+    neighbours = (apart[..., None] + apart[:, :, None]).min(axis=1) >= 0.999 * apart
     return np.where(others, depths, np.inf), neighbours & others
+
+
+def _window(offsets: np.ndarray, out: np.ndarray) -> np.ndarray:
+    return np.subtract(1.5, np.abs(offsets, out=out), out=out).clip(0, 1, out)
 
 
 def views(points: np.ndarray) -> np.ndarray:
@@ -146,16 +176,28 @@ def search(points: np.ndarray, most: int = MOST_GROUPS) -> dict[int, np.ndarray]
     first = int(np.clip(n // 2, 3, 3 * most))
     starts = np.tile(np.random.default_rng(0).random(first), (n_sets, 1, 1))
     labels, found = nearest(points, kmeans(points, starts, max_iterations=2).best), {}
+    (sizes, centres), scatter = _centres(points, indicators(labels, first)), _scatter(points)
     for k in range(first - 1, 1, -1):
-        _, sizes, centres = _centres(points, labels, k + 1)
-        weights = sizes[:, None] * sizes[..., None] / (sizes[:, None] + sizes[..., None]).clip(1)
-        costs = _squared_distances(centres @ centres.mT) * weights
-        costs[:, *np.tril_indices(k + 1)] = np.inf
-        kept, gone = np.divmod(costs.reshape(n_sets, -1).argmin(axis=1, keepdims=True), k + 1)
-        labels = np.where(labels == gone, kept, labels - (labels > gone))
+        sizes, centres = _merge_by_ward(sizes, centres)
         for _ in range(2 * (k <= most)):
-            labels = found[k] = Groups.fit(points, labels, k).likelihoods(points).argmax(axis=2)
+            found[k] = Groups.of(sizes, centres, scatter).likeliest(points)
+            sizes, centres = _centres(points, indicators(found[k], k))
     return dict(reversed(found.items()))
+
+
+def _merge_by_ward(sizes: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Merge the two groups of each set that add least to its sum of squares."""
+    (n_sets, k), inverse = sizes.shape, 1 / np.maximum(sizes, 1e-12)
+    costs = _squared_distances(centres @ centres.mT.copy())
+    costs /= inverse[:, None] + inverse[..., None]
+    np.einsum("sii->si", costs)[:] = np.inf
+    pair = np.divmod(costs.reshape(n_sets, -1).argmin(axis=1), k)
+    sets, kept, gone = np.arange(n_sets), np.minimum(*pair), np.maximum(*pair)
+    sizes[sets, kept] += sizes[sets, gone]
+    share = sizes[sets, gone] / np.maximum(sizes[sets, kept], 1)
+    centres[sets, kept] += share[:, None] * (centres[sets, gone] - centres[sets, kept])
+    others = np.arange(k) != gone[:, None]
+    return sizes[others].reshape(n_sets, k - 1), centres[others].reshape(n_sets, k - 1, -1)
 
 
 def _gap_scores(points: np.ndarray) -> np.ndarray:
@@ -166,14 +208,16 @@ def _gap_scores(points: np.ndarray) -> np.ndarray:
 
 def _tightness(points: np.ndarray) -> np.ndarray:
     """Return the log of the total over the within-group sum of squares, for each set and k."""
-    within = [
-        np.square(Groups.fit(points, labels, k).residuals).sum(axis=(1, 2))
-        for k, labels in search(points, _MOST_TIGHT_GROUPS).items()
-    ]
-    return np.log(np.square(points).sum(axis=(1, 2)).clip(1e-6) / np.clip(within, 1e-6, None)).T
+    total, within = np.square(points).sum(axis=(1, 2)), []
+    for k, labels in search(points, _MOST_TIGHT_GROUPS).items():
+        members = indicators(labels, k)
+        residuals = points - members.mT @ _centres(points, members)[1]
+        within.append(np.einsum("snd,snd->s", residuals, residuals))
+    return np.log(total.clip(1e-6) / np.clip(within, 1e-6, None)).T
 
 
-class Bootstrap(NamedTuple):
+@dataclass(frozen=True)
+class Bootstrap:
     """The search's `scores`: a row for the cohort, then one for each draw, and a column per k."""
 
     scores: np.ndarray
@@ -184,7 +228,7 @@ class Bootstrap(NamedTuple):
         sd = max(float(column.std()), 1e-6)
         return float(column.mean()) - sd * _HEAD_START * (k == 2), sd
 
-    @property
+    @cached_property
     def _largest(self) -> np.ndarray:
         """Each row's most unusual score."""
         origins, units = np.transpose([self._moments(i + 2) for i in range(self.scores.shape[1])])
@@ -209,30 +253,59 @@ class Bootstrap(NamedTuple):
         return mean + sd * float(np.quantile(self._largest[1:], 1 - level))
 
 
-def bootstrap_gaps(points: np.ndarray, draws: int) -> Bootstrap:
+def bootstrap_gaps(points: np.ndarray, draws: int, work: Work) -> Bootstrap:
     """Set the valleys among `points`, which are principal components, against a uniform box's."""
-    return _bootstrap(points, draws, np.random.default_rng(0).random, _gap_scores)
+    return _bootstrap("gap test", _uniform_draws, points, draws, work)
 
 
-def bootstrap_tightness(points: np.ndarray, draws: int) -> Bootstrap:
+def bootstrap_tightness(points: np.ndarray, draws: int, work: Work) -> Bootstrap:
     """Set how tightly `points` cluster against a Gaussian cloud."""
-    return _bootstrap(points, draws, np.random.default_rng(0).standard_normal, _tightness)
+    return _bootstrap("Gaussian null", _gaussian_draws, points, draws, work)
+
+
+def _uniform_draws(points: np.ndarray, draws: range, device: str) -> Bootstrap:
+    # Every task reads its own stretch of one stream, in which each number gives two of 32 bits.
+    stream = np.random.Generator(np.random.PCG64(0).advance(draws.start * points.size // 2))
+    noise = stream.random((len(draws), *points.shape), np.float32)
+    return Bootstrap(_gap_scores(_shaped_like(points, noise, draws.start == 0)))
+
+
+def _gaussian_draws(points: np.ndarray, draws: range, device: str) -> Bootstrap:
+    stream = np.random.default_rng(draws.start)
+    noise = stream.standard_normal((len(draws), *points.shape), np.float32)
+    return Bootstrap(_tightness(_shaped_like(points, noise, draws.start == 0)))
+
+
+def _shaped_like(points: np.ndarray, noise: np.ndarray, first: bool) -> np.ndarray:
+    """Give each set of `noise` the covariance of the `points`, which head the `first` stack."""
+    noise -= noise.mean(axis=1, keepdims=True)
+    variances, axes = np.linalg.eigh(_scatter(noise))
+    whitening = axes / np.sqrt(variances.clip(1e-9))[:, None] @ axes.mT
+    shaped = noise @ (whitening * points.std(axis=0))
+    return np.concatenate([points[None], shaped]) if first else shaped
 
 
 def _bootstrap(
+    name: str,
+    task: Callable[[np.ndarray, range, str], Bootstrap],
     points: np.ndarray,
-    draws: int,
-    draw: Callable[..., np.ndarray],
-    score: Callable[[np.ndarray], np.ndarray],
+    most: int,
+    work: Work,
 ) -> Bootstrap:
-    """Stop once ten draws have beaten the cohort (Besag and Clifford 1991)."""
-    found = Bootstrap(score(points[None]))
-    while (done := len(found.scores)) <= draws and found.p_value * done <= _ENOUGH_ABOVE:
-        noise = draw((min(_DRAWS_AT_ONCE, draws + 1 - done), *points.shape), np.float32)
-        noise -= noise.mean(axis=1, keepdims=True)
-        variances, axes = np.linalg.eigh(noise.mT @ noise / len(points))
-        white = noise @ (axes / np.sqrt(variances.clip(1e-9))[:, None] @ axes.mT)
-        found = Bootstrap(np.vstack([found.scores, score(white * points.std(axis=0))]))
+    """Stop once ten draws have beaten the cohort (Besag and Clifford 1991).
+
+    Each round makes, all at once, the draws that this will take at the p-value so far.
+    """
+    size = _FIRST_DRAWS * (3 if len(points) <= _FEW_PATIENTS else 1)
+    scores, draws = [], range(min(_FIRST_DRAWS, most))
+    while draws:
+        stacks = [draws[start : start + size] for start in range(0, len(draws), size)]
+        title = f"{name}, draws {draws.start + 1} to {draws.stop}"
+        scores += [stack.scores for stack in work.map(title, task, points, stacks, stacked=False)]
+        found = Bootstrap(np.vstack(scores))
+        needed = _FIRST_DRAWS * ceil((_ENOUGH_ABOVE + 0.5) / found.p_value / _FIRST_DRAWS)
+        enough = round(found.p_value * len(found.scores)) > _ENOUGH_ABOVE
+        draws = range(draws.stop, 0 if enough else min(needed, most))
     return found
 
 

@@ -2,8 +2,8 @@
 
 Starts that share their points get their distances and new centres from one matrix product each.
 
-It is k-means with soft assignment and a prior for each cluster, so it does not halve a large
-subtype in order to even out the sizes.
+The mixture is k-means with soft assignment and a prior for each cluster, so it does not halve a
+large subtype in order to even out the sizes.
 """
 
 from typing import NamedTuple
@@ -42,15 +42,29 @@ def kmeans(
         Uniform numbers that pick each start's first centres, shape ``([n_sets,] n_starts, k)``.
     """
     if points.ndim == 2:
-        found = kmeans(points[None], draws[None], max_iterations=max_iterations, device=device)
+        found = kmeans(
+            points[None],
+            draws[None],
+            max_iterations=max_iterations,
+            device=device,
+        )
         return Starts(found.centres[0], found.inertia[0])
     middle = points.mean(axis=(0, 1))
     data = torch.tensor(points - middle, dtype=torch.float32, device=device)
-    centres = _seed(data, torch.tensor(draws, dtype=torch.float32, device=device))
-    tolerance = TOLERANCE * data[0].var(dim=0).mean()
+    norms, tolerance = data.square().sum(dim=2)[:, None], TOLERANCE * data[0].var(dim=0).mean()
+    data = torch.nn.functional.pad(data.mT, (0, 0, 0, 1), value=1).contiguous()
+    centres = _seed(data, norms, torch.tensor(draws, dtype=torch.float32, device=device))
+    centres = _settle(data, centres, tolerance, max_iterations)
+    distances = norms - _closeness(data, centres).amax(dim=2)
+    inertia = distances.sum(dim=2, dtype=torch.float64).clamp_min(0)
+    return Starts(centres.cpu().numpy() + middle, inertia.cpu().numpy())
+
+
+def _settle(data: Tensor, centres: Tensor, tolerance: Tensor, max_iterations: int) -> Tensor:
+    """Move the centres in place. `data` has the shape ``(sets, dimensions + 1, points)``."""
     # With one set, the starts that have ended are retired; with several, the sets.
     axis = int(len(data) == 1)
-    moving, unsettled = torch.arange(centres.shape[axis], device=device), data
+    moving, unsettled = torch.arange(centres.shape[axis], device=data.device), data
     for _ in range(max_iterations):
         before = centres.index_select(axis, moving)
         after = _step(unsettled, before)
@@ -60,9 +74,7 @@ def kmeans(
             break
         if not keep.all():
             moving, unsettled = moving[keep], data if axis else unsettled[keep]
-    closest = _distances(data, centres).amin(dim=2).sum(dim=2, dtype=torch.float64)
-    inertia = (closest + data.square().sum(dim=(1, 2), dtype=torch.float64)[:, None]).clamp_min(0)
-    return Starts(centres.cpu().numpy() + middle, inertia.cpu().numpy())
+    return centres
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -70,35 +82,37 @@ def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return (points @ centres.mT - np.square(centres).sum(axis=-1)[..., None, :] / 2).argmax(axis=-1)
 
 
-def _distances(data: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
-    """Return squared distances less each point's squared norm, ``(sets, starts, k, points)``."""
+def _closeness(data: Tensor, centres: Tensor) -> Tensor:
+    """Return each point's squared norm less its squared distances, ``(sets, starts, k, points)``.
+
+    The last dimension of `data` is all ones, so one product does it.
+    """
     flat = centres.flatten(1, 2)
-    distances = torch.baddbmm(flat.square().sum(dim=2, keepdim=True), flat, data.mT, alpha=-2)
-    return distances.unflatten(1, centres.shape[1:3])
+    rules = torch.cat([2 * flat, -flat.square().sum(dim=2, keepdim=True)], dim=2)
+    return torch.bmm(rules, data).unflatten(1, centres.shape[1:3])
 
 
-def _seed(data: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    norms = data.square().sum(dim=2)[:, None]
-    sets = torch.arange(len(data), device=data.device)[:, None, None]
-    chance = data.new_ones(*draws.shape[:2], data.shape[1])
-    centres: list[torch.Tensor] = []
-    for draw in draws.split(1, dim=2):
+def _seed(data: Tensor, norms: Tensor, draws: Tensor) -> Tensor:
+    """Return the centres that k-means++ picks."""
+    n = data.shape[2]
+    sets = torch.arange(len(data), device=data.device)[:, None]
+    rules = torch.cat([-2 * data[:, :-1], norms], dim=1).mT
+    picks, chance = [(draws[:, :, 0] * n).long().clamp_max(n - 1)], None
+    for draw in draws.split(1, dim=2)[1:]:
+        distance = torch.baddbmm(norms, rules[sets, picks[-1]], data).clamp_min_(0)
+        chance = distance if chance is None else torch.minimum(chance, distance, out=chance)
         cumulative = chance.cumsum(dim=2)
         picked = torch.searchsorted(cumulative, draw * cumulative[..., -1:], right=True)
-        centre = data[sets, picked.clamp_max(data.shape[1] - 1)]
-        distance = (_distances(data, centre)[:, :, 0] + norms).clamp_min(0)
-        chance = torch.minimum(chance, distance) if centres else distance
-        centres.append(centre)
-    return torch.cat(centres, dim=2)
+        picks.append(picked[..., 0].clamp_max(n - 1))
+    return data.mT[sets[..., None], torch.stack(picks, dim=2), :-1]
 
 
-def _step(data: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
-    distances = _distances(data, centres)
-    # Comparing with the minimum is many times faster than argmin. A tied point counts for both.
-    members = distances.eq_(distances.amin(dim=2, keepdim=True))
-    sums = torch.bmm(members.flatten(1, 2), data).view_as(centres)
-    sizes = members.sum(dim=3, keepdim=True)
-    return torch.where(sizes > 0, sums / sizes, centres)
+def _step(data: Tensor, centres: Tensor) -> Tensor:
+    closeness = _closeness(data, centres)
+    # Comparing with the maximum is many times faster than argmax. A tied point counts for both.
+    members = closeness.eq_(closeness.amax(dim=2, keepdim=True))
+    sums = torch.bmm(members.flatten(1, 2), data.mT).unflatten(1, centres.shape[1:3])
+    return torch.where(sums[..., -1:] > 0, sums[..., :-1] / sums[..., -1:], centres)
 
 
 _K_MEANS_STEPS, _TRIAL_STEPS, _MAX_STEPS, _TOLERANCE = 3, 4, 60, 1e-4

@@ -7,14 +7,10 @@ import numpy as np
 
 from raypipe.clustering.clusterers import CLUSTERERS, Partition, Resampling
 from raypipe.clustering.consensus import accumulate, agreement, draw_subsets
-from raypipe.clustering.space import (
-    MIN_DIMENSIONS,
-    Space,
-    graph_coordinates,
-    leading_scores,
-    some,
-)
+from raypipe.clustering.space import MIN_DIMENSIONS, MOST_CLUSTERED, leading_scores, some
 from raypipe.config import ClusterSettings, Settings
+from raypipe.data.cohort import Cohort
+from raypipe.embedding.pca import Preprocessing, default_limits
 from raypipe.embedding.stage import METHODS
 from raypipe.execution.work import Work
 from raypipe.stats.pca import principal_components
@@ -69,20 +65,31 @@ def softened(scores: np.ndarray, k_max: int = 0) -> np.ndarray:
     return components / np.sqrt(components.std(axis=0).clip(1e-6))
 
 
-def graph_member(space: Space, clusterer: str = "kmeans") -> Member:
-    """Return the member that fuses a neighbour graph of each block."""
-    return Member("graph", graph_coordinates(space.assays, space.clustered), clusterer)
+def pca_points(cohort: Cohort, rows: np.ndarray, k_max: int) -> np.ndarray:
+    """Return the points of the member `pca`. In a large cohort, it learns from the `rows` alone."""
+    if len(cohort.samples) > MOST_CLUSTERED:
+        cohort, rows = cohort.subset(rows), np.arange(len(rows))
+    preprocessing = Preprocessing.fit(cohort, default_limits(cohort))
+    profiles = leading_scores(preprocessing.fuse(cohort.values), preprocessing.n_dimensions)
+    return softened(profiles[rows].astype(float), k_max)
 
 
-class _Labels(NamedTuple):
+class Resampled(NamedTuple):
+    """The `labels` of every resample, and the mean adjusted Rand index of successive ones."""
+
     labels: np.ndarray
+    agreement: float
 
 
 class Runs(NamedTuple):
     """By member and k, the clusters of the patients at `rows`, ``(n_resamples, len(rows))``."""
 
     rows: np.ndarray
-    labels: Mapping[str, Mapping[int, np.ndarray]]
+    members: Mapping[str, Mapping[int, Resampled]]
+
+    def labels(self, member: str) -> dict[int, np.ndarray]:
+        """Return one member's clusters by k."""
+        return {k: found.labels for k, found in self.members[member].items()}
 
     @property
     def weights(self) -> dict[str, float]:
@@ -90,40 +97,29 @@ class Runs(NamedTuple):
 
         Such a member cuts every resample differently, at every k, and is hardly heard.
         """
-        best = {
-            name: max(agreement(runs[1:], runs[:-1]) for runs in by_k.values())
-            for name, by_k in self.labels.items()
-        }
-        says = np.clip(np.array(list(best.values())) / FULL_SAY, 0.1, 1) ** 4
-        return dict(zip(best, (says / says.sum()).tolist(), strict=True))
+        best = [max(found.agreement for found in by_k.values()) for by_k in self.members.values()]
+        says = np.clip(np.array(best) / FULL_SAY, 0.1, 1) ** 4
+        return dict(zip(self.members, (says / says.sum()).tolist(), strict=True))
 
 
 def resample(
-    members: Sequence[Member],
-    rows: np.ndarray,
-    ks: Sequence[int],
-    count: int,
-    seed: int,
-    work: Work,
-) -> Runs:
-    """Let every member cluster the same `count` subsets of the patients, at every k."""
-    subsets = draw_subsets(generator(seed, "resamples"), count, len(rows))
-    plan = Resampling(subsets, seed)
-    items = [(at, k) for at in range(len(members)) for k in reversed(ks)]
-    found: dict[str, dict[int, np.ndarray]] = {member.name: {} for member in members}
-    results = work.map("resamples", _resample, (members, plan), items)
-    for (at, k), result in zip(items, results, strict=True):
-        found[members[at].name][k] = result.labels
-    return Runs(rows, found)
+    member: Member, ks: Sequence[int], count: int, seed: int, work: Work
+) -> dict[int, Resampled]:
+    """Cluster `count` subsets of the patients at every k. All members get the same subsets."""
+    subsets = draw_subsets(generator(seed, "resamples"), count, len(member.points))
+    plan = Resampling(subsets, derive_seed(seed, "resample", member.name))
+    found = work.map(f"{member.name} resamples", _resample, (member, plan), ks[::-1])
+    return dict(zip(ks, found[::-1], strict=True))
 
 
-def _resample(
-    shared: tuple[Sequence[Member], Resampling], item: tuple[int, int], device: str
-) -> _Labels:
-    (members, plan), (at, k) = shared, item
-    name, points, clusterer = members[at]
-    own = plan._replace(seed=derive_seed(plan.seed, "resample", name))
-    return _Labels(CLUSTERERS[clusterer].resample(points, k, own, device).astype(np.int16))
+def _resample(shared: tuple[Member, Resampling], k: int, device: str) -> Resampled:
+    (_, points, clusterer), plan = shared
+    labels = CLUSTERERS[clusterer].resample(points, k, plan, device).astype(np.int16)
+    return Resampled(labels, agreement(labels[1:], labels[:-1]))
+
+
+class _Labels(NamedTuple):
+    labels: np.ndarray
 
 
 def consensus_of(
@@ -133,7 +129,7 @@ def consensus_of(
     stacks = [
         (weight, labels)
         for name, weight in runs.weights.items()
-        for labels in runs.labels[name].values()
+        for labels in runs.labels(name).values()
     ]
     resamples = range(len(stacks[0][1]))
     items: list[list[slice]] = [[slice(None)]]

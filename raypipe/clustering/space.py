@@ -4,7 +4,7 @@ No network has bent these, so none can have made a gap in them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -26,6 +26,7 @@ MIN_DIMENSIONS, MOST_DIMENSIONS = 10, 20
 _MIN_TESTED_DIMENSIONS, _COMPONENTS, _DIFFUSION_AXES = 5, 30, 16
 _MIN_RELIABILITY, _ENOUGH_SIGNAL = 0.01, 0.6
 _FAR, _MOST_OUTLIERS = 2.0, 0.15
+_ROWS_AT_ONCE = 256
 
 
 class Source(NamedTuple):
@@ -80,11 +81,12 @@ def _standardised(source: Source, rows: np.ndarray) -> tuple[np.ndarray, np.ndar
         width = source.values.shape[1]
         return np.arange(width), source.values[rows].astype(float), np.ones(width)
     scaler = fit_scaler(source.values[some(rows, MOST_CLUSTERED)], source.eligible, source.limit)
-    chosen = source.values[np.ix_(rows, scaler.columns)]
-    if scaler.binary:
-        return scaler.columns, quantile_residuals(chosen), scaler.scale
-    standard = scaler._replace(columns=np.arange(chosen.shape[1])).standardise(chosen)
-    return scaler.columns, standard, scaler.scale
+    standard = np.empty((len(rows), len(scaler.columns)), np.float32)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        block = source.values[rows[start : start + _ROWS_AT_ONCE]]
+        own = block[:, scaler.columns] if scaler.binary else scaler.standardise(block)
+        standard[start : start + _ROWS_AT_ONCE] = own
+    return scaler.columns, quantile_residuals(standard) if scaler.binary else standard, scaler.scale
 
 
 def centred_within(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
@@ -118,26 +120,32 @@ class Block(NamedTuple):
     def fit(cls, source: Source, rows: np.ndarray, strata: np.ndarray | None = None) -> Self | None:
         """Reduce the patients at `rows`, within any `strata`. Return None if nothing varies."""
         _, values, scale = _standardised(source, rows)
-        measured = ~np.isnan(values).all(axis=1)
+        measured = ~(gaps := np.isnan(values)).all(axis=1)
         if measured.sum() < 3:
             return None
-        values = np.nan_to_num(values[measured])
-        values = centred_within(values, (0 * rows if strata is None else strata)[measured])
-        if not np.ptp(values, axis=0).any():
-            return None
+        np.copyto(values, 0, where=gaps)
+        values = values if measured.all() else values[measured]
+        if strata is None:
+            values -= values.mean(axis=0, dtype=float).astype(values.dtype)
+        else:
+            values = centred_within(values, strata[measured])
         drawn = some(np.arange(len(values)), MOST_CLUSTERED)
+        if not np.ptp(sample := values[drawn], axis=0).any():
+            return None
 
-        def reduced(centred: np.ndarray) -> np.ndarray:
-            axes = principal_components(centred[drawn], _COMPONENTS).axes
+        def projected(axes: np.ndarray) -> np.ndarray:
             scores = np.zeros((len(rows), axes.shape[1]))
-            scores[measured] = centred @ axes
+            scores[measured] = values @ axes
             return scores
 
         # Centring costs a patient, which matters in a small subgroup.
-        scores, edge = reduced(values), noise_edge(values[drawn]) * len(drawn) / (len(drawn) - 1)
+        edge = noise_edge(sample) * len(drawn) / (len(drawn) - 1)
+        unscaled = scores = projected(principal_components(sample, _COMPONENTS).axes)
         variances = scores[measured][drawn].var(axis=0)
         reliability = max(1 - edge / variances[0], _MIN_RELIABILITY)
-        unscaled = reduced(values * scale.astype(values.dtype)) if np.ptp(scale) else scores
+        if np.ptp(scale):
+            sample *= (scale := scale.astype(values.dtype))
+            unscaled = projected(principal_components(sample, _COMPONENTS).axes * scale[:, None])
         weighted = scores * np.sqrt(reliability / variances[0])
         n_signal = sum(variances > edge)
         return cls(
@@ -178,19 +186,18 @@ class Space:
     @classmethod
     def of(cls, blocks: Sequence[Block], assays: Sequence[Block] = ()) -> Self:
         """Mark as outliers those whose third neighbour is twice as far as a typical patient."""
-        from sklearn.neighbors import NearestNeighbors
-
         space = cls(blocks, assays or blocks, np.zeros(len(blocks[0].measured), bool))
-        points = space.components()
+        points = space.components.astype(float)
         drawn = points[some(np.arange(len(points)), MOST_CLUSTERED)]
-        reach = (
-            NearestNeighbors(n_neighbors=min(4, len(drawn)), algorithm="brute")
-            .fit(drawn)
-            .kneighbors(points)[0]
-        )
-        far = reach[:, -1] > _FAR * np.median(pdist(drawn)) + 1e-3
+        reach, norms = _FAR * np.median(pdist(drawn)) + 1e-3, np.square(drawn).sum(axis=1)
+        near = [
+            (norms - 2 * part @ drawn.T <= reach**2 - np.square(part).sum(axis=1)[:, None]).sum(1)
+            for part in np.split(points, range(_ROWS_AT_ONCE, len(points), _ROWS_AT_ONCE))
+        ]
+        far = np.concatenate(near) < min(4, len(drawn))
         # Where many are far, it is the others that are unusual: copies, or one very tight group.
-        return replace(space, outliers=far & (far.mean() <= _MOST_OUTLIERS))
+        space.outliers[:] = far & (far.mean() <= _MOST_OUTLIERS)
+        return space
 
     @cached_property
     def _measured(self) -> np.ndarray:
@@ -242,8 +249,9 @@ class Space:
         scores = np.hstack([block.scores[self.tested] for block in blocks])
         return leading_scores(scores, min(count, max(2, len(scores) // 5)))
 
+    @cached_property
     def components(self) -> np.ndarray:
-        """Return the principal components of all blocks: those above noise, from 10 to 20."""
+        """The principal components of all blocks: those above noise, from 10 to 20."""
         count = np.clip(sum(b.n_signal for b in self.blocks), MIN_DIMENSIONS, MOST_DIMENSIONS)
         return leading_scores(np.hstack([block.scores for block in self.blocks]), count)
 
@@ -291,38 +299,52 @@ def graph_coordinates(blocks: Sequence[Block], rows: np.ndarray) -> np.ndarray:
         cosines, size = points @ points.T, min(max(7, count // 10), count // 2) + 1
         near = (cosines >= np.partition(cosines, -size, axis=1)[:, -size, None]).astype(np.float32)
         near /= near.sum(axis=1, keepdims=True)
-        shared[np.ix_(has, has)] += block.reliability * has.mean() * (near @ near.T)
-        say[np.ix_(has, has)] += block.reliability
+        pairs = slice(None) if has.all() else np.ix_(has, has)
+        shared[pairs] += np.float32(block.reliability * has.mean()) * (near @ near.T)
+        say[pairs] += np.float32(block.reliability)
     shared /= say.clip(1e-6)
     degrees = np.sqrt(shared.sum(axis=1)).clip(1e-6)
     walk = shared / degrees / degrees[:, None]
     return walk @ principal_components(walk, _DIFFUSION_AXES).axes
 
 
-def linear_pathways(
-    cohort: Cohort, names: Sequence[str], profiles: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+class PathwayPart(NamedTuple):
+    """What one assay adds to each pathway's `linear` score, squared loadings and features."""
+
+    linear: np.ndarray
+    strength: np.ndarray
+    width: np.ndarray
+
+
+def pathway_part(
+    source: Source, members: Sequence[np.ndarray], profiles: np.ndarray
+) -> PathwayPart:
+    """Add up each pathway's `members` in one assay, by their correlation with its score."""
+    n = len(profiles)
+    unit = directions((profiles - profiles.mean(axis=0)).T).astype(np.float32, order="C") * n**0.5
+    linear, (strength, width) = np.zeros_like(unit), np.zeros((2, len(members)))
+    read = np.isin(np.arange(source.values.shape[1]), np.concatenate(members))
+    columns, values, _ = _standardised(
+        source._replace(eligible=read, limit=len(read)), np.arange(n)
+    )
+    values, position = values.T.astype(np.float32, order="C"), np.full(len(read), -1)
+    np.copyto(values, 0, where=np.isnan(values))
+    position[columns] = np.arange(len(columns))
+    for j, features in enumerate(members):
+        own = values[position[features][position[features] >= 0]]
+        loadings = own @ unit[j] / n
+        linear[j] = source.shows_gaps * loadings @ own
+        strength[j], width[j] = loadings @ loadings, len(own)
+    return PathwayPart(linear, strength, width)
+
+
+def linear_pathways(parts: Sequence[PathwayPart]) -> tuple[np.ndarray, np.ndarray]:
     """Return each pathway's score as a linear function of its features, and its reliability.
 
-    The features count by their correlation with the score. The reliability is the share of the
-    variance along that direction which stands above what independent features would give.
+    The reliability is the share of the variance along that direction which stands above what
+    independent features would give.
     """
-    n = len(profiles)
-    unit = directions((profiles - profiles.mean(axis=0)).T).astype(np.float32) * n**0.5
-    linear, (strength, width) = np.zeros_like(unit), np.zeros((2, len(names)))
-    for name, values, _, _, shows_gaps in assay_sources(cohort):
-        members = [
-            cohort.pathways.get(pathway, {}).get(name, np.empty(0, int)) for pathway in names
-        ]
-        read = np.isin(np.arange(values.shape[1]), np.concatenate(members))
-        columns, values, _ = _standardised(Source(name, values, read, len(read)), np.arange(n))
-        values, position = np.nan_to_num(values.T.copy(), copy=False), np.full(len(read), -1)
-        position[columns] = np.arange(len(columns))
-        for j, features in enumerate(members):
-            own = values[position[features][position[features] >= 0]]
-            loadings = own @ unit[j] / n
-            linear[j] += shows_gaps * loadings @ own
-            strength[j] += loadings @ loadings
-            width[j] += len(own)
+    linear, strength, width = (np.sum(field, axis=0) for field in zip(*parts, strict=True))
+    n = linear.shape[1]
     edge = np.square(1 + np.sqrt(width / n))
     return directions(linear).T * n**0.5, (1 - edge / strength.clip(1e-9)).clip(_MIN_RELIABILITY)

@@ -1,36 +1,43 @@
 """The cluster stage: partition the samples for each k, weigh the evidence, choose, and divide."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from raypipe.clustering import findings, subgroups
+from raypipe.clustering.clusterers import Partition
 from raypipe.clustering.consensus import agreement, stability
 from raypipe.clustering.gaps import MOST_GROUPS
 from raypipe.clustering.members import (
     Member,
+    Resampled,
     Runs,
     clusterer_name,
     clusterer_of,
     consensus_of,
     damped,
-    graph_member,
+    pca_points,
     resample,
     softened,
 )
 from raypipe.clustering.partition import Clustering, by_size, carry_numbers, fit_assigner
 from raypipe.clustering.space import (
     Block,
+    PathwayPart,
     Source,
     Space,
     assay_sources,
+    graph_coordinates,
     leading_scores,
     linear_pathways,
+    pathway_part,
 )
-from raypipe.clustering.verdict import Scope, Search, Technical, min_group
+from raypipe.clustering.tasks import in_task, in_tasks
+from raypipe.clustering.verdict import Scope, Search, Technical, min_group, null_draws
 from raypipe.config import ClusterSettings, Settings
 from raypipe.data.cohort import Cohort, GivenClusters
 from raypipe.embedding import stage as embed
@@ -79,110 +86,225 @@ def candidate_ks(n_samples: int, settings: ClusterSettings, *, source: str = "")
     return list(range(2, min(max(settings.k_max, given), most) + 1))
 
 
-class _Discovery(NamedTuple):
-    """A search of the whole cohort.
+class _Measured(NamedTuple):
+    """The cohort's linear coordinates.
 
     Attributes
     ----------
-    sources, weights
-        Those in which gaps were sought, and the factor on each of the embedding's profiles.
-    rescaled
-        Whether the members damped their leading axes.
+    sources, space
+        Those in which gaps are sought.
+    weights, points
+        The factor on each of the embedding's profiles, and their leading components then.
     """
 
-    found: Search
+    sources: list[Source]
+    space: Space
+    weights: np.ndarray
+    points: np.ndarray
+
+
+class _Proposal(NamedTuple):
+    """The members, their `runs` on resamples at each of `ks`, and their joint answer at each."""
+
     members: list[Member]
     runs: Runs
-    sources: list[Source]
-    weights: np.ndarray
-    rescaled: bool = False
+    ks: Sequence[int]
+    partitions: dict[int, Partition]
+    resampled: dict[int, np.ndarray]
 
 
-def _columns(embedding: Embedding, settings: Settings) -> dict[str, np.ndarray]:
-    """Return the positions of each method's scores."""
-    widths = embedding.widths or {settings.methods[0]: embedding.profiles.shape[1]}
-    parts = np.split(np.arange(sum(widths.values())), np.cumsum(list(widths.values()))[:-1])
-    return dict(zip(widths, parts, strict=True))
+class _Discovery(NamedTuple):
+    """A search of the whole cohort."""
+
+    found: Search
+    measured: _Measured
+    proposal: _Proposal
 
 
-def _measure(inputs: Inputs, settings: Settings) -> tuple[list[Source], Space, np.ndarray]:
+class _Job(NamedTuple):
+    """What to cluster, and how. A `table` is not an embedding of a cohort."""
+
+    inputs: Inputs
+    settings: Settings
+    table: bool = False
+
+    @property
+    def as_given(self) -> bool:
+        """Whether the scores are clustered as they are, by their own members alone."""
+        # Outcomes or a protein network tell an embedding what the measurements alone would not.
+        told = self.settings.supervise or self.settings.needs_network
+        return bool(self.table or self.settings.preset.published_clustering or told)
+
+    @property
+    def most_groups(self) -> int:
+        """How many groups the gap test's own search may offer."""
+        if self.as_given or self.inputs.partition or clusterer_name(self.settings) == "snmf":
+            return 0
+        k_max = self.settings.k_max
+        return MOST_GROUPS if k_max == ClusterSettings().k_max else k_max
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        """The positions of each method's scores."""
+        embedding = self.inputs.embedding
+        widths = embedding.widths or {self.settings.methods[0]: embedding.profiles.shape[1]}
+        parts = np.split(np.arange(sum(widths.values())), np.cumsum(list(widths.values()))[:-1])
+        return dict(zip(widths, parts, strict=True))
+
+
+def _unsquashed(table: np.ndarray) -> np.ndarray:
+    """Undo a tanh, if the values could come from one. Its two ends would look like two groups."""
+    if -1 <= table.min() < 0 < table.max() <= 1:
+        return np.arctanh(table.astype(float).clip(-1 + 1e-7, 1 - 1e-7))
+    return table
+
+
+def _measure(job: _Job, work: Work, known: Space | None = None) -> _Measured:
     """Reduce the assays and the pathways, and weigh each pathway by its reliability.
 
-    PathME alone is judged by its pathways alone.
+    PathME alone is judged by its pathways alone. A `known` space gives the assays and outliers.
     """
-    embedding, cohort = inputs.embedding, inputs.cohort
-    everyone, weights = np.arange(len(embedding.profiles)), np.ones(embedding.profiles.shape[1])
-    sources = assay_sources(cohort) if cohort else [Source("scores", embedding.profiles)]
-    if not (blocks := [block for source in sources if (block := Block.fit(source, everyone))]):
-        raise FitError("All samples have the same values, so there is nothing to cluster.")
-    for method, columns in _columns(embedding, settings).items():
-        if cohort and embed.METHODS[method].NEEDS_PATHWAYS:
-            names = list(embedding.scores.columns[1:][columns])
-            linear, reliability = linear_pathways(cohort, names, embedding.profiles[:, columns])
-            weights[columns] = np.sqrt(reliability)
-            linear[~Space(blocks, blocks, everyone < 0).informed] = np.nan
-            if block := Block.fit(
-                source := Source("pathways", linear * weights[columns]), everyone
-            ):
-                if settings.methods == [method] and not settings.in_consensus:
-                    return [source], Space.of([block], blocks), weights
-                return [*sources, source], Space.of([*blocks, block], blocks), weights
-    return sources, Space.of(blocks), weights
-
-
-def _pca_member(cohort: Cohort, rows: np.ndarray, k_max: int, settings: Settings) -> Member:
-    pca = embed.METHODS["pca"]
-    profiles = pca.transform(pca.fit(cohort, settings, Work()).model, cohort.values).profiles
-    return Member("pca", softened(profiles[rows], k_max), settings.clusterer or "kmeans")
-
-
-def _discover(inputs: Inputs, settings: Settings, work: Work, table: bool) -> _Discovery:
-    """Return the levels of the members' consensus, of one member, or of the user's clusters."""
-    profiles, published = inputs.embedding.profiles, settings.preset.published_clustering
-    n, strata = len(profiles), dict(inputs.technical.strata if inputs.technical else {})
-    strata.pop(settings.supervise or "", None)
-    sources, space, weights = _measure(inputs, settings)
-    # Outcomes or a protein network tell an embedding what the measurements alone would not.
-    as_given = bool(table or published or settings.supervise or settings.needs_network)
-    most = MOST_GROUPS if settings.k_max == ClusterSettings().k_max else settings.k_max
-    most = 0 if as_given or inputs.partition or clusterer_name(settings) == "snmf" else most
-    weights = np.ones_like(weights) if as_given else weights
-    points = leading_scores(profiles * weights)
-    found = Search.start(space, points, Scope(min_group(n), strata), most, settings, work)
-    if inputs.partition:
-        found = found.with_given(np.unique(inputs.partition.clusters, return_inverse=True)[1])
-        return _Discovery(found, [], Runs(np.arange(n), {}), sources, weights)
-
-    rows, members = np.arange(n) if published else found.space.clustered, []
-    ks, groups = candidate_ks(n, settings), found.test.groups
-    ks += range(ks[-1] + 1, groups.labels.max() + 2 if groups else 0)
-    ks = [k for k in ks if k <= max(2, len(rows) - 1)] or [2]
-    for method, columns in _columns(inputs.embedding, settings).items():
-        own, clusterer = profiles[np.ix_(rows, columns)], clusterer_of(method, settings)
-        if not as_given:
-            own = own * weights[columns]
-            own = damped(own) if clusterer == "snmf" else softened(own, ks[-1])
-        members.append(Member(method, own, clusterer))
-    if settings.in_consensus and inputs.cohort and not as_given:
-        members += (
-            []
-            if "pca" in settings.methods
-            else [_pca_member(inputs.cohort, rows, ks[-1], settings)]
-        )
-        members.append(graph_member(found.space, settings.clusterer or "kmeans"))
-
-    runs = resample(members, rows, ks, settings.preset.resamples, settings.seed, work)
-    if members[1:]:
-        found = found.with_partitions(rows, *consensus_of(runs, ks, work))
+    (embedding, cohort), settings = job.inputs[:2], job.settings
+    profiles, everyone = embedding.profiles, np.arange(len(embedding.profiles))
+    if cohort:
+        sources = assay_sources(cohort)
     else:
-        partitions = members[0].partition(ks, settings, work)
-        found = found.with_partitions(rows, partitions, runs.labels[members[0].name])
+        sources = [Source("scores", _unsquashed(profiles) if job.table else profiles)]
+    steps: list[Callable[[], Any]] = (
+        [] if known else [partial(Block.fit, s, everyone) for s in sources]
+    )
+    n_blocks, columns, alone = len(steps), np.empty(0, int), False
+    for method, own in job.columns.items():
+        if cohort and embed.METHODS[method].NEEDS_PATHWAYS:
+            columns, alone = own, settings.methods == [method] and not settings.in_consensus
+            pathways = [cohort.pathways.get(name, {}) for name in embedding.scores.columns[1:][own]]
+            scores = profiles[:, own]
+            for source in sources:
+                members = [pathway.get(source.name, np.empty(0, int)) for pathway in pathways]
+                steps.append(partial(pathway_part, source, members, scores))
+    done = in_tasks(work, "components", steps)
+    if not (assays := known.assays if known else [block for block in done[:n_blocks] if block]):
+        raise FitError("All samples have the same values, so there is nothing to cluster.")
+    weighed = np.empty(0, int) if job.as_given else columns
+    found = in_task(work, "outliers", _join, assays, done[n_blocks:], alone, profiles, weighed)
+    space = replace(found.space, outliers=known.outliers) if known else found.space
+    sources = found.sources if alone and found.sources else sources + found.sources
+    return found._replace(sources=sources, space=space)
+
+
+def _join(
+    assays: Sequence[Block],
+    parts: Sequence[PathwayPart],
+    alone: bool,
+    profiles: np.ndarray,
+    weighed: np.ndarray,
+) -> _Measured:
+    """Return the assays' space with any pathways, which are the only `sources` of the result."""
+    everyone, weights = np.arange(len(profiles)), np.ones(profiles.shape[1])
+    blocks, sources = assays, []
+    if parts:
+        linear, reliability = linear_pathways(parts)
+        if len(weighed):
+            weights[weighed] = np.sqrt(reliability)
+        linear[~Space(assays, assays, everyone < 0).informed] = np.nan
+        if block := Block.fit(
+            source := Source("pathways", linear * np.sqrt(reliability)), everyone
+        ):
+            blocks, sources = [block] if alone else [*assays, block], [source]
+    return _Measured(sources, Space.of(blocks, assays), weights, leading_scores(profiles * weights))
+
+
+def _rows_and_ks(job: _Job, space: Space, n_groups: int = 0) -> tuple[np.ndarray, list[int]]:
+    """Return the patients whom the members cluster, and each k, up to that of the gap search."""
+    n = len(space.outliers)
+    rows = np.arange(n) if job.settings.preset.published_clustering else space.clustered
+    ks = candidate_ks(n, job.settings)
+    ks += range(ks[-1] + 1, n_groups + 1)
+    return rows, [k for k in ks if k <= max(2, len(rows) - 1)] or [2]
+
+
+def _propose(
+    job: _Job,
+    measured: _Measured,
+    rows: np.ndarray,
+    ks: Sequence[int],
+    work: Work,
+    first: _Proposal | None = None,
+) -> _Proposal:
+    """Let the members cluster. Those that read no embedding are taken from any `first` proposal."""
+    (embedding, cohort), settings = job.inputs[:2], job.settings
+    count, usual = settings.preset.resamples, settings.clusterer or "kmeans"
+
+    def of_scores(method: str) -> Member:
+        columns, clusterer = job.columns[method], clusterer_of(method, settings)
+        own = embedding.profiles[np.ix_(rows, columns)]
+        if not job.as_given:
+            shape = damped if clusterer == "snmf" else partial(softened, k_max=ks[-1])
+            own = in_task(work, f"{method} points", shape, own * measured.weights[columns])
+        return Member(method, own, clusterer)
+
+    def heard(name: str) -> tuple[Member, dict[int, Resampled]]:
+        if name in job.columns:
+            member = of_scores(name)
+        elif first:
+            member = next(member for member in first.members if member.name == name)
+            runs = first.runs.members[name]
+            return member, {k: runs[k]._replace(labels=runs[k].labels[:count]) for k in ks}
+        elif name == "pca":
+            member = Member(
+                name, in_task(work, "pca points", pca_points, cohort, rows, ks[-1]), usual
+            )
+        else:
+            points = in_task(work, "graph points", graph_coordinates, measured.space.assays, rows)
+            member = Member(name, points, usual)
+        return member, resample(member, ks, count, settings.seed, work)
+
+    linear = ["pca", "graph"] if settings.in_consensus and cohort and not job.as_given else []
+    names = list(dict.fromkeys([*job.columns, *linear]))
+    if not names[1:]:
+        member = of_scores(names[0])
+        pieces: list[Callable[[], Any]] = [
+            partial(member.partition, ks, settings, work),
+            partial(resample, member, ks, count, settings.seed, work),
+        ]
+        partitions, own = work.together(pieces)
+        runs = Runs(rows, {member.name: own})
+        return _Proposal([member], runs, ks, partitions, runs.labels(member.name))
+    found = work.together([partial(heard, name) for name in names])
+    runs = Runs(rows, {member.name: own for member, own in found})
+    return _Proposal([member for member, _ in found], runs, ks, *consensus_of(runs, ks, work))
+
+
+def _discover(job: _Job, work: Work, *, gaussian: bool) -> _Discovery:
+    """Return the levels of the members' consensus, of one member, or of the user's clusters."""
+    (inputs, settings, _), measured = job, _measure(job, work)
+    n, strata = len(measured.points), dict(inputs.technical.strata if inputs.technical else {})
+    strata.pop(settings.supervise or "", None)
+
+    def test() -> Search:
+        scope, draws = Scope(min_group(n), strata), null_draws(settings)
+        found = Search.start(measured.space, measured.points, scope, job.most_groups, draws, work)
+        return found.with_gaussian_null(settings, work) if gaussian else found
+
+    if inputs.partition:
+        found = test().with_given(np.unique(inputs.partition.clusters, return_inverse=True)[1])
+        return _Discovery(found, measured, _Proposal([], Runs(np.arange(n), {}), [], {}, {}))
+
+    # The test seldom sets patients apart or calls for more k, so the members do not wait for it.
+    rows, ks = _rows_and_ks(job, measured.space)
+    pieces: list[Callable[[], Any]] = [test, partial(_propose, job, measured, rows, ks, work)]
+    found, proposal = work.together(pieces)
+    groups = found.test.groups
+    final = _rows_and_ks(job, found.space, int(groups.labels.max()) + 1 if groups else 0)
+    if final[1] != ks or not np.array_equal(final[0], rows):
+        proposal = _propose(job, measured, *final, work.under("second"))
+    found = found.with_partitions(proposal.runs.rows, proposal.partitions, proposal.resampled, work)
     if not found.levels or settings.k not in ("auto", *found.levels):
         raise FitError(
             f"The data do not hold {2 if settings.k == 'auto' else settings.k} clusters: every fit "
             "ended with fewer. Try a smaller k or beta."
         )
-    return _Discovery(found, members, runs, sources, weights, not as_given)
+    return _Discovery(found, measured, proposal)
 
 
 def _choose(found: Search, inputs: Inputs, settings: Settings) -> tuple[int, str]:
@@ -202,7 +324,7 @@ def _choose(found: Search, inputs: Inputs, settings: Settings) -> tuple[int, str
 
 def _flat(discovery: _Discovery, inputs: Inputs, k: int) -> Clustering:
     """Return the level `k` under its numbers, with the rule that assigns a sample to it."""
-    found, embedding = discovery.found, inputs.embedding
+    found, weights, embedding = discovery.found, discovery.measured.weights, inputs.embedding
     level, samples = found.levels[k], embedding.scores[["sample"]]
     clusters, before = by_size(level.labels), inputs.earlier_clustering or inputs.numbered_as
     if inputs.partition:
@@ -214,7 +336,7 @@ def _flat(discovery: _Discovery, inputs: Inputs, k: int) -> Clustering:
     reasons = findings.reasons(found, k).array
     return Clustering(
         samples.assign(cluster=clusters, confidence=level.confidence, reason=reasons),
-        fit_assigner(embedding.profiles[level.rows], discovery.weights, clusters[level.rows]),
+        fit_assigner(embedding.profiles[level.rows], weights, clusters[level.rows]),
         list(found.levels),
         np.array([clusters if j == k else by_size(one.labels) for j, one in found.levels.items()]),
         resampled,
@@ -224,50 +346,74 @@ def _flat(discovery: _Discovery, inputs: Inputs, k: int) -> Clustering:
 
 def run_flat(inputs: Inputs, settings: Settings, work: Work, *, table: bool = False) -> Clustering:
     """Return the clusters and their assigner alone, for analyses that repeat the clustering."""
-    discovery = _discover(inputs, settings, work, table)
+    discovery = _discover(_Job(inputs, settings, table), work, gaussian=False)
     return _flat(discovery, inputs, _choose(discovery.found, inputs, settings)[0])
 
 
 def run(inputs: Inputs, settings: Settings, work: Work, *, table: bool = False) -> Clustering:
     """Return the clusters, numbered by size, with their subgroups and the evidence on every k."""
-    discovery = _discover(inputs, settings, work, table)
-    found = discovery.found.with_gaussian_null(settings, work)
-    discovery, (k, rule) = discovery._replace(found=found), _choose(found, inputs, settings)
-    flat, verdict = _flat(discovery, inputs, k), found.verdict(k)
-    whole = subgroups.Whole(discovery.sources, found.scope, settings)
-    stable, distinct = found.levels[k].stability_of(flat.labels), verdict == "distinct"
-    paths, tree = subgroups.grow(whole, flat.labels, stable, distinct, work)
+    job = _Job(inputs, settings, table)
+    pieces: list[Callable[[], Any]] = [partial(_run_once, job, work)]
+    if (
+        inputs.cohort
+        and _has_networks(job)
+        and inputs.embedding.model
+        and not inputs.earlier_clustering
+    ):
+        # Resampling the scores leaves out how the networks were trained, so that is done again.
+        again = embed.Inputs(inputs.cohort, earlier=inputs.embedding)
+        places = [work.under(f"rerun {i + 1}") for i in range(settings.preset.reruns)]
+        for number, place in enumerate(places, 1):
+            own = settings.model_copy(update={"seed": derive_seed(settings.seed, "rerun", number)})
+            pieces.append(partial(embed.run, again, own, place))
+        (discovery, found), *embeddings = work.together(pieces)
+        reruns = [
+            partial(_rerun, job, discovery, found, embedding, place)
+            for embedding, place in zip(embeddings, places, strict=True)
+        ]
+        evidence = {"rerun_ari": [ari for ari in work.together(reruns) if ari is not None]}
+        parts = [found.findings, Findings(summary={"evidence": evidence})]
+        return replace(found, findings=Findings.merge(parts))
+    return _run_once(job, work)[1]
+
+
+def _has_networks(job: _Job) -> bool:
+    """Whether there are networks to set against PCA, and to train again."""
+    # Networks that have seen an outcome are stable for that reason, and cannot be refitted.
+    learnt = job.settings.methods != ["pca"] and not job.settings.reads_outcomes
+    return learnt and not job.inputs.partition
+
+
+def _run_once(job: _Job, work: Work) -> tuple[_Discovery, Clustering]:
+    (inputs, settings, _), discovery = job, _discover(job, work, gaussian=True)
+    found, measured, proposal = discovery
+    k, rule = _choose(found, inputs, settings)
+    flat, level, verdict = _flat(discovery, inputs, k), found.levels[k], found.verdict(k)
+    whole = subgroups.Whole(measured.sources, found.scope, settings)
+    confounders = level.confounders if verdict == "confounded" else []
+    stable, scores = level.stability_of(flat.labels), replace(inputs.embedding, model={})
+    pieces: list[Callable[[], Any]] = [
+        partial(subgroups.grow, whole, flat.labels, stable, verdict == "distinct", work),
+        lambda: subgroups.without(whole, confounders[0], work) if confounders else np.ones(1),
+        lambda: in_task(work, "evidence", findings.evidence, found, proposal.runs, k, flat, scores),
+        lambda: _members(job, discovery, flat, work) if proposal.members else Findings(),
+    ]
+    (paths, tree), adjusted, *parts = work.together(pieces)
     flat.clusters.insert(3, "subgroup", paths)
 
     notes, tables = list(findings.verdict_notes(found, k)), {"subgroups": tree}
-    confounders = found.confounders(k) if verdict == "confounded" else []
-    if confounders and (adjusted := subgroups.without(whole, confounders[0], work)).max() > 1:
+    if adjusted.max() > 1:
         tables["adjusted_clusters"] = flat.clusters[["sample"]].assign(cluster=adjusted)
         notes.append(note("verdict_adjusted", k=adjusted.max()))
     notes += findings.split_notes(tree)
     summary = {"k_rule": rule, "k_given": settings.k != "auto", "confounded_by": confounders}
-    permuted = "null_bound" in found.levels[k].partition.statistics
+    permuted = "null_bound" in level.partition.statistics
     if settings.preset.published_clustering and settings.k == "auto" and permuted:
         theirs, ours = found.paper_k, found.ranking[0]
         summary |= {"paper_k": theirs, "recommended_k": ours}
         notes.append(note("papers_k" if theirs else "papers_no_k", theirs=theirs, ours=ours))
     summary |= {"verdict_text": " ".join(map(str, notes)), "verdict_notes": as_json(notes)}
-
-    parts = [
-        Findings(tables, summary),
-        findings.evidence(found, discovery.runs, k, flat, inputs.embedding),
-    ]
-    if discovery.members:
-        further = [partial(_members, discovery, flat, settings, work)]
-        # Networks that have seen an outcome are stable for that reason, and cannot be refitted.
-        if inputs.cohort and settings.methods != ["pca"] and not settings.reads_outcomes:
-            further.append(partial(_baseline, discovery, flat, inputs.cohort, settings, work))
-            if inputs.embedding.model and not inputs.earlier_clustering:
-                further.append(
-                    partial(_reruns, flat, inputs.embedding, inputs.cohort, settings, work)
-                )
-        parts += work.together(further)
-    return replace(flat, findings=Findings.merge(parts))
+    return discovery, replace(flat, findings=Findings.merge([Findings(tables, summary), *parts]))
 
 
 def run_on_table(inputs: Inputs, settings: Settings, work: Work) -> Clustering:
@@ -277,40 +423,53 @@ def run_on_table(inputs: Inputs, settings: Settings, work: Work) -> Clustering:
     return run(inputs._replace(embedding=embedding), by_nmf, work, table=True)
 
 
-def _members(discovery: _Discovery, flat: Clustering, settings: Settings, work: Work) -> Findings:
+def _members(job: _Job, discovery: _Discovery, flat: Clustering, work: Work) -> Findings:
     """Return each member's own answer at the reported k, under the clusters' numbers."""
-    found, members, runs = discovery[:3]
-    k, weights, table, about = flat.by_sample.nunique(), runs.weights, flat.clusters[["sample"]], {}
-    for member in members:
-        labels = flat.labels
-        if members[1:]:
-            if not (own := member.partition([k], settings, work)):
-                continue
-            labels = found.space.place(runs.rows, own[k].labels, found.points)[0]
-        table = table.assign(
-            **{member.name: carry_numbers(table["sample"], labels, flat.by_sample)}
-        )
-        figures = {"weight": weights[member.name], "ari": agreement(flat.labels, labels)}
-        about[member.name] = {"clusterer": member.clusterer, **figures}
-    return Findings(
-        {"member_clusters": table}, {"members": about, "evidence": {"rescaled": discovery.rescaled}}
-    )
+    found, (members, runs, *_) = discovery.found, discovery.proposal
+    k, weights, about = flat.by_sample.nunique(), runs.weights, {}
+    table = flat.clusters[["sample"]].copy()
+
+    def answer(member: Member) -> np.ndarray | None:
+        if not members[1:]:
+            return flat.labels
+        if not (own := member.partition([k], job.settings, work)):
+            return None
+        placing = found.space.place, runs.rows, own[k].labels, found.points
+        return in_task(work, f"{member.name} placing", *placing)[0]
+
+    def baseline() -> Findings:
+        cohort = job.inputs.cohort if _has_networks(job) else None
+        return _baseline(discovery, flat, cohort, job.settings, work) if cohort else Findings()
+
+    pieces: list[Callable[[], Any]] = [partial(answer, member) for member in members]
+    pieces.append(baseline)
+    *answers, compared = work.together(pieces)
+    for member, labels in zip(members, answers, strict=True):
+        if labels is not None:
+            table[member.name] = carry_numbers(table["sample"], labels, flat.by_sample)
+            figures = {"weight": weights[member.name], "ari": agreement(flat.labels, labels)}
+            about[member.name] = {"clusterer": member.clusterer, **figures}
+    summary = {"members": about, "evidence": {"rescaled": not job.as_given}}
+    return Findings.merge([Findings({"member_clusters": table}, summary), compared])
 
 
 def _baseline(
     discovery: _Discovery, flat: Clustering, cohort: Cohort, settings: Settings, work: Work
 ) -> Findings:
     """Set the clusters beside those of PCA alone, on the same resamples of patients."""
-    found, members, (rows, _) = discovery[:3]
-    k, work = flat.by_sample.nunique(), work.under("baseline")
-    pca = next((m for m in members if m.name == "pca"), None) or _pca_member(
-        cohort, rows, flat.ks[-1], settings
-    )
+    found, (members, runs, *_) = discovery.found, discovery.proposal
+    k, rows, work = flat.by_sample.nunique(), runs.rows, work.under("baseline")
+    if pca := next((member for member in members if member.name == "pca"), None):
+        again = runs.members["pca"]
+    else:
+        points = in_task(work, "pca points", pca_points, cohort, rows, flat.ks[-1])
+        pca, again = Member("pca", points, settings.clusterer or "kmeans"), {}
     if not (alone := pca.partition([k], settings.model_copy(update={"runs": None}), work)):
         return Findings()
-    again = resample([pca], rows, [k], settings.preset.resamples, settings.seed, work)
+    if k not in again:
+        again = resample(pca, [k], settings.preset.resamples, settings.seed, work)
     ari, own = agreement(flat.labels[rows], alone[k].labels), found.levels[k].jaccard.mean()
-    theirs = stability(alone[k].labels, again.labels["pca"][k]).jaccard.mean()
+    theirs = stability(alone[k].labels, again[k].labels).jaccard.mean()
     adds = found.verdict(k) != "none" and ari < _SAME and own > theirs + _MORE_STABLE
     code = "networks_add" if adds else "networks_same" if ari >= _SAME else "networks_differ"
     text = note(code, ari=ari, own=own, theirs=theirs)
@@ -321,23 +480,24 @@ def _baseline(
     return Findings({"baseline_clusters": table}, {"baseline": summary | {"text": str(text)}})
 
 
-def _reruns(
-    flat: Clustering, embedding: Embedding, cohort: Cohort, settings: Settings, work: Work
-) -> Findings:
-    """Train the networks again from other seeds, which resampling their scores leaves out."""
+def _rerun(
+    job: _Job, first: _Discovery, flat: Clustering, embedding: Embedding, work: Work
+) -> float | None:
+    """Return how well the clusters of another `embedding` agree, if it has as many.
 
-    def rerun(number: int) -> float | None:
-        seed, place = derive_seed(settings.seed, "rerun", number), work.under(f"rerun {number}")
-        own = settings.model_copy(update={"seed": seed, "k": flat.by_sample.nunique()})
-        again = Inputs(embed.run(embed.Inputs(cohort, earlier=embedding), own, place), cohort)
-        try:
-            found = run_flat(again, own.model_copy(update={"protocol": "quick"}), place)
-        except FitError:  # A rerun that finds fewer clusters has nothing to compare.
-            return None
-        return agreement(flat.labels, found.labels)
-
-    found = work.together([partial(rerun, i + 1) for i in range(settings.preset.reruns)])
-    return Findings(summary={"evidence": {"rerun_ari": [ari for ari in found if ari is not None]}})
+    What does not depend on the networks is kept, and the members do as much as under `quick`.
+    """
+    quick = job.settings.model_copy(update={"protocol": "quick"})
+    job = _Job(job.inputs._replace(embedding=embedding), quick)
+    measured, rows = _measure(job, work, first.found.space), first.proposal.runs.rows
+    pieces: list[Callable[[], Any]] = [
+        partial(first.found.again, measured.space, measured.points, job.most_groups, work),
+        partial(_propose, job, measured, rows, first.proposal.ks, work, first.proposal),
+    ]
+    found, proposal = work.together(pieces)
+    found = found.with_partitions(rows, proposal.partitions, proposal.resampled, work)
+    level = found.levels.get(flat.by_sample.nunique())
+    return agreement(flat.labels, level.labels) if level else None
 
 
 STAGE = Stage(

@@ -1,20 +1,32 @@
 """The tree: each cluster is examined again on its own most variable features."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from raypipe.clustering.members import Member, consensus_of, graph_member, resample, softened
+from raypipe.clustering.clusterers import Partition
+from raypipe.clustering.members import Member, Runs, consensus_of, resample, softened
 from raypipe.clustering.partition import by_size
-from raypipe.clustering.space import Block, Source, Space
+from raypipe.clustering.space import (
+    MOST_CLUSTERED,
+    MOST_TESTED,
+    Block,
+    Source,
+    Space,
+    graph_coordinates,
+    some,
+)
+from raypipe.clustering.tasks import in_task, in_tasks
 from raypipe.clustering.verdict import FEW_RESAMPLES, Scope, Search
 from raypipe.config import ClusterSettings
 from raypipe.execution.work import Work
 
 MOST_LEAVES, MOST_REGIONS, MIN_EXAMINED = 16, 3, 12
-_ABOVE_NOISE = 0.1
+_ABOVE_NOISE, _NULL_DRAWS = 0.1, 99
+_MOST_IN_ONE_TASK = 200
 
 
 class Whole(NamedTuple):
@@ -35,37 +47,113 @@ class Split(NamedTuple):
     offered: bool = False
 
 
-def _split(whole: Whole, item: tuple[np.ndarray, int, np.ndarray | None], device: str) -> Split:
-    """Search some rows, up to some k, with PCA and the graph. Any strata are centred first."""
-    (sources, scope, settings), (rows, k_max, strata) = whole, item
-    unsplit, work = Split(np.ones(len(rows), int), np.ones(1)), Work()
-    blocks = [Block.fit(source, rows, strata) for source in sources if len(rows) >= MIN_EXAMINED]
-    assays = [b for b, s in zip(blocks, sources, strict=False) if b and s.eligible is not None]
-    if not any(blocks) or len((space := Space.of([b for b in blocks if b], assays)).tested) < 6:
+class _Node(NamedTuple):
+    """Rows to search with PCA and the graph, up to some k. Any strata are centred first."""
+
+    name: str
+    rows: np.ndarray
+    k_max: int = MOST_REGIONS
+    most_clustered: int = MOST_TESTED
+    strata: np.ndarray | None = None
+
+
+_Cuts = tuple[np.ndarray, dict[int, Partition], dict[int, np.ndarray]]
+
+
+def _splits(whole: Whole, nodes: Sequence[_Node], name: str, work: Work) -> list[Split]:
+    """Return each node's best split. A small node is one task, and a large one spreads its work.
+
+    In a large cohort all are large, because the smaller its share, the more draws a node may need.
+    """
+    most = _MOST_IN_ONE_TASK if len(whole.sources[0].values) <= MOST_CLUSTERED else 0
+    small = [node for node in nodes if len(node.rows) <= most]
+    large = [node for node in nodes if len(node.rows) > most]
+    pieces: list[Callable[[], list[Split]]] = []
+    pieces += [partial(_spread, whole, large, work.under(name))] if large else []
+    pieces += [partial(work.map, name, _split, whole, small, stacked=False)] if small else []
+    found = [split for piece in work.together(pieces) for split in piece]
+    by_name = {node.name: split for node, split in zip(large + small, found, strict=True)}
+    return [by_name[node.name] for node in nodes]
+
+
+def _split(whole: Whole, node: _Node, device: str) -> Split:
+    return _spread(whole, [node], Work())[0]
+
+
+def _spread(whole: Whole, nodes: Sequence[_Node], work: Work) -> list[Split]:
+    width = len(whole.sources)
+    steps = [partial(_block, at=at, node=node) for node in nodes for at in range(width)]
+    blocks = in_tasks(work, "components", steps, whole.sources)
+    return work.together(
+        [
+            partial(_examine, whole, node, blocks[i * width :][:width], work.under(node.name))
+            for i, node in enumerate(nodes)
+        ]
+    )
+
+
+def _block(sources: Sequence[Source], at: int, node: _Node) -> Block | None:
+    if len(node.rows) < MIN_EXAMINED:
+        return None
+    return Block.fit(sources[at], node.rows, node.strata)
+
+
+def _examine(whole: Whole, node: _Node, blocks: Sequence[Block | None], work: Work) -> Split:
+    (sources, scope, settings), rows = whole, node.rows
+    unsplit = Split(np.ones(len(rows), int), np.ones(1))
+    if not any(blocks):
+        return unsplit
+    assays = [b for b, s in zip(blocks, sources, strict=True) if b and s.eligible is not None]
+    space = in_task(work, "outliers", Space.of, [b for b in blocks if b], assays)
+    if len(space.tested) < 6:
         return unsplit
     technical = {name: codes[rows] for name, codes in scope.strata.items()}
     scope = Scope(scope.min_size, technical, len(rows) / len(sources[0].values))
-    found = Search.start(space, space.components(), scope, MOST_LEAVES, settings, work)
-    space = found.space
-    members = [Member("pca", softened(found.points[space.clustered])), graph_member(space)]
-    ks = range(2, min(k_max + 1, len(space.clustered) // 2) + 1)
-    runs = resample(members, space.clustered, ks, FEW_RESAMPLES, settings.seed, work)
-    found = found.with_partitions(space.clustered, *consensus_of(runs, ks[: k_max - 1], work))
-    if not found.levels:
-        return unsplit
+
+    def test() -> Search:
+        draws = max(_NULL_DRAWS, settings.permutations or 0)
+        found = Search.start(space, space.components, scope, MOST_LEAVES, draws, work)
+        return found.with_gaussian_null(settings, work) if node.strata is None else found
+
+    def cut(space: Space, name: str) -> _Cuts:
+        return in_task(work, name, _cut, space, node, settings.seed)
+
+    pieces: list[Callable[[], Any]] = [test, partial(cut, space, "members")]
+    found, cuts = work.together(pieces)
+    if found.space is not space:
+        cuts = cut(found.space, "members again")
+    return in_task(work, "levels", _best, found, cuts) or unsplit
+
+
+def _cut(space: Space, node: _Node, seed: int) -> _Cuts:
+    rows = some(space.clustered, node.most_clustered)
+    ks, work = range(2, min(node.k_max + 1, len(rows) // 2) + 1), Work()
+    points = {
+        "pca": softened(space.components[rows]),
+        "graph": graph_coordinates(space.assays, rows),
+    }
+    runs = {
+        name: resample(Member(name, own), ks, FEW_RESAMPLES, seed, work)
+        for name, own in points.items()
+    }
+    return rows, *consensus_of(Runs(rows, runs), ks[: node.k_max - 1], work)
+
+
+def _best(found: Search, cuts: _Cuts) -> Split | None:
+    if not (found := found.with_partitions(*cuts, Work())).levels:
+        return None
     level = found.levels[k := found.ranking[0]]
     # Pure noise also has stable cuts, along whichever axis chance made longest.
-    signal = max(block.reliability for block in space.assays) > _ABOVE_NOISE
-    offered = level.firm or (found.sound(level) and signal)
-    parts, verdict = by_size(level.labels), found.with_gaussian_null(settings, work).verdict(k)
-    return Split(parts, level.stability_of(parts), verdict, level.gaps.p_value, offered)
+    signal = max(block.reliability for block in found.space.assays) > _ABOVE_NOISE
+    offered, parts = level.firm or (found.sound(level) and signal), by_size(level.labels)
+    return Split(parts, level.stability_of(parts), found.verdict(k), level.gaps.p_value, offered)
 
 
 def without(whole: Whole, variable: str, work: Work) -> np.ndarray:
     """Return the clusters of the whole cohort once each stratum of a column has the same mean."""
     strata = whole.scope.strata[variable]
-    item = np.arange(len(strata)), whole.settings.k_max, strata
-    return work.map("without the confounder", _split, whole, [item], stacked=False)[0].parts
+    node = _Node("cohort", np.arange(len(strata)), whole.settings.k_max, MOST_CLUSTERED, strata)
+    return _splits(whole, [node], "without the confounder", work)[0].parts
 
 
 def grow(
@@ -81,9 +169,9 @@ def grow(
     fresh = [(str(n), own, distinct) for n, own in zip(np.unique(clusters), stability, strict=True)]
     waiting: dict[str, Split] = {}
     while fresh or waiting:
-        items = [(np.flatnonzero(paths == path), MOST_REGIONS, None) for path, _, _ in fresh]
-        name = f"subgroups {len(table) + 1} to {len(table) + len(items)}"
-        splits = work.map(name, _split, whole, items, stacked=False) if items else []
+        nodes = [_Node(path, np.flatnonzero(paths == path)) for path, _, _ in fresh]
+        name = f"subgroups {len(table) + 1} to {len(table) + len(nodes)}"
+        splits = _splits(whole, nodes, name, work)
         for (path, own, trusted), split in zip(fresh, splits, strict=True):
             if split.verdict == "distinct" and not trusted:
                 split = split._replace(verdict="inconclusive")

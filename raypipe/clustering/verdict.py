@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from raypipe.clustering.clusterers import Partition
 from raypipe.clustering.consensus import cosine_silhouettes, draw_subsets, stability
 from raypipe.clustering.gaps import Bootstrap, Gaps, Groups, Parted
 from raypipe.clustering.space import Space, centred_within
+from raypipe.clustering.tasks import in_task, in_tasks
 from raypipe.config import ClusterSettings
 from raypipe.data.cohort import Outcomes
 from raypipe.data.variables import confounder_kind, technical_columns
@@ -88,6 +90,8 @@ class Level(NamedTuple):
         Of everyone. A patient is unplaced if their assays do little better than a guess.
     jaccard
         Each cluster's stability.
+    confounders
+        The technical columns that it follows, and within whose strata it fails the test.
     """
 
     rows: np.ndarray
@@ -99,6 +103,8 @@ class Level(NamedTuple):
     unplaced: np.ndarray
     jaccard: np.ndarray
     gaps: Gaps
+    confounders: list[str]
+    from_gap_search: bool = False
 
     @property
     def smallest(self) -> int:
@@ -120,17 +126,12 @@ class Level(NamedTuple):
         return self.jaccard[self.labels[np.unique(numbers, return_index=True)[1]]]
 
 
-def _test(plan: tuple[int, float, int], points: np.ndarray, device: str) -> GapTest:
-    draws, level, most = plan
-    null = gaps.bootstrap_gaps(points, draws)
-    if most < 2 or null.p_value > level:
+def _gap_test(points: np.ndarray, null: Bootstrap, scope: Scope, most: int, work: Work) -> GapTest:
+    if most < 2 or null.p_value > (level := FIRM * scope.share):
         return GapTest(null)
     subsets = draw_subsets(np.random.default_rng(0), FEW_RESAMPLES, len(points))
-    return GapTest(null, gaps.parted_groups(points, null, level, most, subsets))
-
-
-def _gaussian_null(_: None, points: np.ndarray, device: str) -> Bootstrap:
-    return gaps.bootstrap_tightness(points, GAUSSIAN_DRAWS)
+    groups = in_task(work, "gap search", gaps.parted_groups, points, null, level, most, subsets)
+    return GapTest(null, groups)
 
 
 def _explained(counts: np.ndarray) -> float:
@@ -182,27 +183,30 @@ class Search:
 
     @classmethod
     def start(
-        cls,
-        space: Space,
-        points: np.ndarray,
-        scope: Scope,
-        most: int,
-        settings: ClusterSettings,
-        work: Work,
+        cls, space: Space, points: np.ndarray, scope: Scope, most: int, draws: int, work: Work
     ) -> Self:
         """Test for gaps, and find at most `most` groups that they part.
 
         Groups too small to be subtypes are set apart if two others remain, and it is tested again.
+        `draws` are those of a whole cohort; a share of one needs as many more.
         """
-        plan = round((null_draws(settings) + 1) / scope.share) - 1, FIRM * scope.share, most
-        (test,) = work.map("gap test", _test, plan, [space.points], stacked=False)
-        if test.groups is not None:
+
+        def test_of(space: Space, work: Work) -> GapTest:
+            null = gaps.bootstrap_gaps(space.points, round((draws + 1) / scope.share) - 1, work)
+            return _gap_test(space.points, null, scope, most, work)
+
+        if (test := test_of(space, work)).groups is not None:
             labels = space.place(space.tested, test.groups.labels)[0]
             small = np.bincount(labels) < scope.min_size
             if small.any() and (~small).sum() > 1:
                 space = replace(space, outliers=space.outliers | small[labels])
-                (test,) = work.map("second gap test", _test, plan, [space.points], stacked=False)
+                test = test_of(space, work.under("second"))
         return cls(space, points, scope, test)
+
+    def again(self, space: Space, points: np.ndarray, most: int, work: Work) -> Self:
+        """Start a search of nearly the same coordinates, for which the same null will do."""
+        test = _gap_test(space.points, self.test.null, self.scope, most, work)
+        return type(self)(space, points, self.scope, test)
 
     def _level(self, rows: np.ndarray, partition: Partition, resampled: np.ndarray) -> Level:
         """Weigh a partition of the patients at `rows`, and place the others."""
@@ -215,22 +219,32 @@ class Search:
         found = gaps.measure(space.points, labels[space.tested], self.test.null)
         found = found._replace(p_value=min(1.0, found.p_value / self.scope.share))
         widths = cosine_silhouettes(self.points, labels)
-        return Level(
-            rows, partition, resampled, labels, confidence, widths, unplaced, jaccard, found
-        )
+        figures = confidence, widths, unplaced, jaccard, found, self._confounders(labels)
+        return Level(rows, partition, resampled, labels, *figures)
 
     def with_partitions(
-        self, rows: np.ndarray, found: Mapping[int, Partition], resampled: Mapping[int, np.ndarray]
+        self,
+        rows: np.ndarray,
+        found: Mapping[int, Partition],
+        resampled: Mapping[int, np.ndarray],
+        work: Work,
     ) -> Self:
         """Add the levels. The test's own groups take their k, unless a level has as much merit."""
-        levels = {k: self._level(rows, partition, resampled[k]) for k, partition in found.items()}
+        cuts = [(rows, partition, resampled[k]) for k, partition in found.items()]
         if (groups := self.test.groups) is not None:
-            own = self._level(self.space.tested, Partition(groups.labels), groups.resampled)
+            cuts.append((self.space.tested, Partition(groups.labels), groups.resampled))
+        steps = [partial(Search._level, rows=r, partition=p, resampled=s) for r, p, s in cuts]
+        weighed = in_tasks(work, "levels", steps, self)
+        levels = dict(zip(found, weighed, strict=False))
+        if groups is not None:
+            own = weighed[-1]
             # The search that found them is what was tested.
             p_value = min(own.gaps.p_value, self.test.null.p_value / self.scope.share)
             merits = [level.gaps.merit for level in levels.values() if self.parted(level)]
             if own.gaps.merit > max(merits, default=-np.inf):
-                levels[len(own.jaccard)] = own._replace(gaps=own.gaps._replace(p_value=p_value))
+                levels[len(own.jaccard)] = own._replace(
+                    gaps=own.gaps._replace(p_value=p_value), from_gap_search=True
+                )
         return replace(self, levels=dict(sorted(levels.items())))
 
     def with_given(self, labels: np.ndarray) -> Self:
@@ -249,9 +263,7 @@ class Search:
         """Add the Gaussian null, unless gaps have refuted it already or the study skips it."""
         if settings.permutations == 0 or self._has_gaps:
             return self
-        (null,) = work.map(
-            "Gaussian null", _gaussian_null, None, [self.space.points], stacked=False
-        )
+        null = gaps.bootstrap_tightness(self.space.points, GAUSSIAN_DRAWS, work)
         return replace(self, gaussian=null)
 
     def sound(self, level: Level) -> bool:
@@ -285,18 +297,14 @@ class Search:
         """The paper's choice of k, if its rule was run and any k passed it."""
         return next((k for k, level in self.levels.items() if level.partition.preferred), None)
 
-    def confounders(self, k: int) -> list[str]:
-        """Return the technical columns that a level follows, and within whose strata it fails."""
+    def _confounders(self, labels: np.ndarray) -> list[str]:
         space, found = self.space, {}
         for name, strata in self.scope.strata.items():
-            share = _following(
-                overlaps(self.levels[k].labels, strata), confounder_kind(name) == "site"
-            )
+            share = _following(overlaps(labels, strata), confounder_kind(name) == "site")
             if share < _FOLLOWS:
                 continue
             within = centred_within(space.points, strata[space.tested])
-            labels = self.levels[k].labels[space.tested]
-            if gaps.measure(within, labels, self.test.null).p_value > LEVEL:
+            if gaps.measure(within, labels[space.tested], self.test.null).p_value > LEVEL:
                 found[name] = share
         return sorted(found, key=found.__getitem__, reverse=True)
 
@@ -308,4 +316,4 @@ class Search:
             found = "continuum"
         else:
             return "none" if self.gaussian else None
-        return "confounded" if self.confounders(k) else found
+        return "confounded" if self.levels[k].confounders else found

@@ -101,8 +101,11 @@ class Scaler(NamedTuple):
 
     def standardise(self, values: np.ndarray) -> np.ndarray:
         """Return the chosen columns, centred and scaled. Gaps stay NaN."""
-        standard = ((values[:, self.columns] - self.centre) / self.scale).astype(np.float32)
-        return standard if self.binary else standard.clip(-LIMIT, LIMIT)
+        standard, start = np.empty((len(values), len(self.columns)), np.float32), 0
+        for block in row_blocks(values):
+            own = standard[start : (start := start + len(block))]
+            np.divide(block.take(self.columns, axis=1) - self.centre, self.scale, out=own)
+        return standard if self.binary else standard.clip(-LIMIT, LIMIT, out=standard)
 
 
 def fit_scaler(values: np.ndarray, eligible: np.ndarray, max_features: int) -> Scaler:

@@ -57,6 +57,14 @@ def test_labels_ignore_what_carries_no_information(change):
     assert labels(change(planted()), k=3) == labels(planted(), k=3)
 
 
+def test_the_two_ends_of_a_tanh_are_not_subtypes():
+    rng = np.random.default_rng(0)
+    squashed = np.tanh(3 * rng.normal(size=(150, 1)) + 0.3 * rng.normal(size=(150, 12)))
+
+    assert clustered(squashed).findings.summary["verdict"] == "none"
+    assert clustered(np.tanh(planted(shift=4) / 3)).findings.summary["verdict"] == "distinct"
+
+
 def test_the_papers_rule_takes_the_smallest_k_above_the_permutation_bound():
     values = planted(shift=3) - planted(shift=3).min()
     found = clustered(values, protocol="paper", k_max=4, permutations=6, beta=0.1)

@@ -7,6 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from raypipe.clustering import gaps
 from raypipe.clustering.space import quantile_residuals
+from raypipe.execution.work import Work
 from tests.support import simulations
 
 
@@ -53,7 +54,9 @@ def test_draws_from_the_null_itself_get_even_p_values(bootstrap):
     rng = np.random.default_rng(1)
     draw = rng.random if bootstrap is gaps.bootstrap_gaps else rng.standard_normal
 
-    found = [bootstrap(components(draw((40, 3)) * [3, 2, 1]), 19).p_value for _ in range(40)]
+    found = [
+        bootstrap(components(draw((40, 3)) * [3, 2, 1]), 19, Work()).p_value for _ in range(40)
+    ]
 
     assert 0.35 < np.mean(found) < 0.7
     assert np.mean(np.less_equal(found, 0.1)) <= 0.2
@@ -62,13 +65,23 @@ def test_draws_from_the_null_itself_get_even_p_values(bootstrap):
 def test_a_cohort_without_gaps_stops_the_bootstrap_early():
     points = components(np.random.default_rng(0).normal(size=(80, 5)))
 
-    assert len(gaps.bootstrap_gaps(points, 999).scores) < 50
+    assert len(gaps.bootstrap_gaps(points, 999, Work()).scores) < 50
+
+
+def test_the_draws_do_not_depend_on_how_they_are_cut_into_tasks(monkeypatch):
+    points = components(simulations.planted(np.random.default_rng(0), 45, [1, 1, 1], 12)[0])
+    large = gaps.bootstrap_gaps(points, 79, Work())
+
+    monkeypatch.setattr(gaps, "_FEW_PATIENTS", 0)
+
+    assert len(large.scores) == 80
+    np.testing.assert_allclose(gaps.bootstrap_gaps(points, 79, Work()).scores, large.scores, 1e-4)
 
 
 def test_one_deep_valley_does_not_vouch_for_a_cut_through_a_cloud():
     points, truth = simulations.planted(np.random.default_rng(0), 150, [2, 1], 15)
     points = components(np.hstack([points, np.random.default_rng(1).normal(size=(150, 3))]))
-    null, finer = gaps.bootstrap_gaps(points, 99), np.where(truth, 2, points[:, 1] > 0)
+    null, finer = gaps.bootstrap_gaps(points, 99, Work()), np.where(truth, 2, points[:, 1] > 0)
 
     found = gaps.parted_groups(points, null, 0.02, 16, np.arange(120)[None])
 

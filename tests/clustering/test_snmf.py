@@ -7,8 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import nnls
+from scipy.spatial.distance import cdist
+from sklearn.metrics import adjusted_rand_score
 
-from raypipe.clustering.snmf import Factorisations, factorise
+from raypipe.clustering.consensus import consensus, split_signs
+from raypipe.clustering.snmf import Factorisations, factorise, label_from_subsets
 from tests.support.r import snmf_in_r
 
 
@@ -68,9 +71,35 @@ def test_the_objective_is_no_higher_than_rs(tmp_path):
     assert factorise(x, 3, 0.05, range(5)).objective.min() == pytest.approx(reference, rel=1e-5)
 
 
-def test_a_run_does_not_depend_on_its_stack():
+def test_a_run_does_not_depend_on_its_stack_but_for_the_order_of_its_components():
     together, alone = (factorise(blocks(), 4, 0.01, seeds) for seeds in (range(8), [5]))
-    np.testing.assert_allclose(together.coefficients[5], alone.coefficients[0], atol=0.02)
+    own, same = together.coefficients[5], alone.coefficients[0]
+    np.testing.assert_allclose(own, same[cdist(own, same).argmin(axis=1)], atol=0.02)
+
+
+def test_merging_the_runs_that_meet_hardly_changes_their_consensus():
+    noise = np.random.default_rng(0).normal(size=(50, 80))
+
+    merged, apart = (
+        factorise(split_signs(noise), 6, 0.01, range(60), meet_within=within)
+        for within in (0.05, 0)
+    )
+
+    assert 1 < len(set(merged.objective)) < len(set(apart.objective)) / 2
+    assert np.isclose(merged.objective, apart.objective, rtol=1e-5).mean() >= 0.9
+    cuts = [consensus(fits.labels(unit_basis=True), 6) for fits in (merged, apart)]
+    assert cuts[0].cophenetic == pytest.approx(cuts[1].cophenetic, abs=0.01)
+
+
+def test_a_basis_is_learnt_from_its_subset_alone_and_labels_everyone():
+    x, groups = blocks(), np.arange(45) % 3
+    subsets = np.array([np.arange(36), np.flatnonzero(groups < 2).repeat(2)[:36]])
+    axes = np.linalg.svd(x)[0][:, :8]
+
+    labels = label_from_subsets(x, 0.01, subsets, np.array([[0, 3, 4]] * 2), axes)
+
+    assert adjusted_rand_score(labels[0], groups) == 1
+    assert adjusted_rand_score(labels[1], groups) < 0.8
 
 
 def test_components_that_die_on_the_way_are_revived():

@@ -186,7 +186,7 @@ def test_a_given_k_is_that_level_and_changes_no_evidence():
     )
     assert same.findings.summary["verdict_text"] == chosen.findings.summary["verdict_text"]
     assert answer(finer) == ("continuum", 5)
-    assert "Gaps part the groups at k = " in finer.findings.summary["verdict_text"]
+    assert "There are gaps between the groups at k = " in finer.findings.summary["verdict_text"]
 
 
 @pytest.mark.parametrize("shares", [[9, 1], [1, 1, 1]], ids=["one small", "three in a row"])

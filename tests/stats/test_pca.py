@@ -8,7 +8,7 @@ from raypipe.stats.scaling import fit_scaler
 from tests.support.planted import planted
 
 
-@pytest.mark.parametrize("shape", [(40, 300), (300, 40), (1600, 1510)])
+@pytest.mark.parametrize("shape", [(40, 300), (300, 40), (1100, 1010), (1010, 1100)])
 def test_components_agree_with_scikit_learn(shape):
     values = planted(np.random.default_rng(0), np.arange(shape[0]) % 5, shape[1], 1)
     expected = PCA(4, svd_solver="arpack", random_state=0).fit(values)
@@ -19,7 +19,7 @@ def test_components_agree_with_scikit_learn(shape):
     np.testing.assert_allclose(variances, expected.transform(values).var(axis=0), rtol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(30, 200), (200, 30)])
+@pytest.mark.parametrize("shape", [(30, 200), (200, 30), (1100, 1010)])
 def test_no_more_components_are_returned_than_the_rank(shape):
     rng = np.random.default_rng(0)
     values = (rng.normal(size=(shape[0], 3)) @ rng.normal(size=(3, shape[1]))).astype(np.float32)
