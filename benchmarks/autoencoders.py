@@ -15,7 +15,7 @@ from raypipe.data.ingest import read_study
 from raypipe.embedding.pathme.method import Band, jobs_of, plan_bands, study_of
 from raypipe.embedding.pathme.stacks import Job, plan_stacks
 from raypipe.embedding.pathme.tasks import PathwayData
-from raypipe.embedding.pathme.training import gather, layout_of, loss_of, start, train
+from raypipe.embedding.pathme.training import gather, loss_of, start, train
 from raypipe.embedding.search import propose
 from raypipe.execution.work import one_thread
 from tests.support.plain_autoencoder import PlainAutoencoder, train_plainly
@@ -25,7 +25,7 @@ _MIXED_EVERY = 5
 
 
 def operations(job: Job, n_epochs: int) -> int:
-    """Count the matrix products of a fit without padding: five in a step, two in a validation."""
+    """Count the matrix products of a fit: five in a step, two in a validation."""
     weights = sum(len(f) * h for f, h in zip(job.features, job.settings.units, strict=True))
     trained = n_epochs * (len(job.train) // job.batch_size) * job.batch_size
     return 2 * weights * (5 * trained + 2 * (n_epochs + 1) * len(job.monitor))
@@ -44,8 +44,7 @@ def stacked(problem: PathwayData, jobs: list[Job]) -> tuple[np.ndarray, int]:
 
 def plain(problem: PathwayData, job: Job) -> tuple[float, float]:
     """Return the held-out error of one plain fit, and its CPU seconds."""
-    layout = layout_of([job], problem.training)
-    batch, _ = gather(problem.values, [job], layout)
+    layout, batch, _ = gather(problem.values, [job], problem.training)
     loss = loss_of([job], layout, batch, problem.training)
     model = PlainAutoencoder(job)
     stack = start([job], layout, batch, loss, problem.training)

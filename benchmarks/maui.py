@@ -22,8 +22,8 @@ from raypipe.config import MauiSettings, Settings
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.embedding.maui import method as maui
 from raypipe.embedding.maui.encoder import Projection, TrainingData
-from raypipe.embedding.maui.model import VAE
-from raypipe.embedding.maui.training import batch_of, score
+from raypipe.embedding.maui.model import VAE, Batch
+from raypipe.embedding.maui.training import score
 from raypipe.embedding.pca import Preprocessing
 from raypipe.evaluation.labels import class_aucs, held_out_decisions
 from raypipe.execution.work import InlineEngine, Work
@@ -38,7 +38,8 @@ KINDS = ("copy_number", "expression", "mutations")
 
 def score_frozen(model: dict[str, np.ndarray], problem: TrainingData) -> tuple[float, float]:
     """Return −log p(x | z) and the KL divergence of any samples, in nats per sample."""
-    batch = batch_of(Projection(model["centre"], model["axes"]), problem, "cpu")
+    inputs = Projection(model["centre"], model["axes"]).inputs(problem)
+    batch = Batch.of(inputs, problem.targets, problem.binary, "cpu")
     return score(VAE.from_arrays(model), batch)
 
 

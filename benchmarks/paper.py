@@ -43,7 +43,7 @@ def main() -> None:
         )
         searched = result.table("search")
         jobs = [
-            problem.cross_validation(row["study"], row)[rng.integers(settings.pathme.folds)]
+            problem.validation(row["study"], row, rng.integers(settings.pathme.folds))
             for row in searched.sample(options.plain, random_state=rng).to_dict("records")
         ]
         with one_thread():

@@ -16,7 +16,7 @@ from benchmarks.common import arguments, cpu_timed, show
 from raypipe.config.study import load_study
 from raypipe.data.ingest import read_study
 from raypipe.embedding.pathme.method import choose
-from raypipe.embedding.pathme.model import total_squares
+from raypipe.embedding.pathme.model import AutoencoderStack
 from raypipe.embedding.pathme.stacks import plan_stacks
 from raypipe.embedding.pathme.tasks import PathwayData
 from raypipe.embedding.pathme.training import gather, train
@@ -36,9 +36,11 @@ def errors_on(whole: PathwayData, n_known: int) -> np.ndarray:
         stack = train(problem.values, [jobs[i] for i in members], problem.training).stack
         scored = [replace(jobs[i], monitor=unseen) for i in members]
         with torch.inference_mode():
-            _, batch = gather(whole.values, scored, stack.layout)
-            total = total_squares(stack.layout, batch.values, len(weights)) @ weights
-            errors[members] = stack.squared_errors(batch, len(weights)) @ weights / total
+            layout, _, table = gather(whole.values, scored, problem.training)
+            total = layout.total_squares(layout.values(table)) @ weights
+            errors[members] = (
+                AutoencoderStack(layout, stack.parameters).squared_errors(table) @ weights / total
+            )
     return errors
 
 

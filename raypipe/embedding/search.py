@@ -13,7 +13,7 @@ from typing import NamedTuple, Self, TypeVar
 from raypipe.execution.work import Work
 from raypipe.storage.records import Parts, Record, Stored
 
-_STUDIES_PER_TASK = 10
+_STUDIES_PER_TASK = 4
 
 Shared = TypeVar("Shared")
 Point = Mapping[str, float | str]
@@ -42,10 +42,11 @@ class Study(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A point to evaluate, and the name of the study that proposes it."""
+    """A point to evaluate, the name of the study that proposes it, and its `lowest` loss so far."""
 
     study: str
     point: Point
+    lowest: float = math.inf
 
 
 class Score(NamedTuple):
@@ -81,6 +82,13 @@ class _Round(Record):
         return cls(list(proposals), list(map(Score._make, scores)))
 
 
+class _Request(NamedTuple):
+    """Studies with their evaluations so far, which are each to make `size` more."""
+
+    studies: Sequence[tuple[Study, list[Evaluation]]]
+    size: int
+
+
 class _Points(NamedTuple):
     by_study: Sequence[Sequence[Point]]
 
@@ -107,7 +115,7 @@ def minimise(
     round_sizes
         How many points each study evaluates in each round.
     """
-    proposers = [partial(_propose_round, group, round_sizes, Work(work.engine)) for group in groups]
+    proposers = [partial(_next_round, group, round_sizes) for group in groups]
     rounds = work.search(name, _evaluate, (objective, shared), proposers, rounds=len(round_sizes))
     return _by_study([one for group in rounds for one in group])
 
@@ -146,32 +154,35 @@ def propose(study: Study, history: Sequence[Evaluation], n: int) -> list[Point]:
     return first + [sampled.ask(space).params for _ in range(n - len(first))]
 
 
-def _propose_round(
-    studies: Sequence[Study], sizes: Sequence[int], work: Work, earlier: Sequence[_Round]
-) -> list[Proposal]:
-    histories, size = _by_study(earlier), sizes[len(earlier)]
-    pairs = [(study, histories.get(study.name, [])) for study in studies]
-    items = [pairs[i : i + _STUDIES_PER_TASK] for i in range(0, len(pairs), _STUDIES_PER_TASK)]
-    # Only a search for each of many pathways has enough to propose for that to be worth spreading.
-    results = (work if items[1:] else Work()).map("proposals", _ask, size, items, stacked=False)
-    by_study = zip(studies, (one for result in results for one in result.by_study), strict=True)
-    return [Proposal(study.name, point) for study, points in by_study for point in points]
+def _next_round(
+    studies: Sequence[Study], sizes: Sequence[int], earlier: Sequence[_Round]
+) -> _Request:
+    histories = _by_study(earlier)
+    return _Request([(one, histories.get(one.name, [])) for one in studies], sizes[len(earlier)])
 
 
 def _ask(size: int, studies: Sequence[tuple[Study, list[Evaluation]]], device: str) -> _Points:
     return _Points([propose(study, history, size) for study, history in studies])
 
 
-def _evaluate(
-    job: tuple[Objective[Shared], Shared], proposals: list[Proposal], work: Work
-) -> _Round:
-    objective, shared = job
+def _evaluate(job: tuple[Objective[Shared], Shared], request: _Request, work: Work) -> _Round:
+    """Propose a round and score it. Both happen in its trial, so no other search waits."""
+    (objective, shared), (studies, size) = job, request
+    items = [studies[i : i + _STUDIES_PER_TASK] for i in range(0, len(studies), _STUDIES_PER_TASK)]
+    # Only a search for each of many pathways has enough to propose for that to be worth spreading.
+    asked = (work if items[1:] else Work()).map("proposals", _ask, size, items, stacked=False)
+    by_study = zip(studies, (points for one in asked for points in one.by_study), strict=True)
+    proposals = [
+        Proposal(study.name, point, min([math.inf, *(one.score.loss for one in history)]))
+        for (study, history), points in by_study
+        for point in points
+    ]
     return _Round(proposals, objective(shared, proposals, work))
 
 
 def _by_study(rounds: Sequence[_Round]) -> dict[str, list[Evaluation]]:
     histories: dict[str, list[Evaluation]] = {}
     for one in rounds:
-        for (study, point), score in zip(one.proposals, one.scores, strict=True):
+        for (study, point, _), score in zip(one.proposals, one.scores, strict=True):
             histories.setdefault(study, []).append(Evaluation(point, score))
     return histories

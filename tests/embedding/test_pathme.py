@@ -148,12 +148,12 @@ def test_folds_hold_out_disjoint_samples_and_widths_span_the_papers_range(cohort
     name, assays = next(iter(problem.pathways)), problem.scaling.assays
     point = pathme.usual_point(assays)
 
-    jobs = problem.cross_validation(name, point)
+    jobs = [problem.validation(name, point, fold) for fold in range(5)]
 
     assert sorted(np.concatenate([job.monitor for job in jobs])) == list(range(150))
     assert all(sorted([*job.train, *job.monitor]) == list(range(150)) for job in jobs)
     for width, expected in ((0, lambda p: min(p, 1)), (1, lambda p: max(p // 2, min(p, 1)))):
-        job = problem.cross_validation(name, point | {f"width_{a}": width for a in assays})[0]
+        job = problem.validation(name, point | {f"width_{a}": width for a in assays}, 0)
         assert list(job.settings.units) == [expected(len(f)) for f in job.features]
 
 
@@ -191,6 +191,6 @@ def test_fits_that_are_not_finite_or_no_better_than_the_mean_are_named(cohort, m
     fit = pathme.fit(replace(broken, pathways={**broken.pathways, **bad}), QUICK, Work())
 
     assert fit.model["pathways"] == list(cohort.pathways)
-    assert "2 pathway(s) are left out" in str(fit.warnings[0])
+    assert "2 pathway(s) were left out" in str(fit.warnings[0])
     with pytest.raises(FitError, match="better than their mean"):
         pathme.fit(replace(broken, pathways=bad), QUICK, Work())

@@ -18,7 +18,9 @@ def test_proposals_follow_the_history_and_nothing_else():
 
 
 def distance_from_a_corner(_, proposals, work):
-    return [Score(float(np.hypot(point["x"] - 0.8, point["y"] - 0.1)), 1) for _, point in proposals]
+    return [
+        Score(float(np.hypot(point["x"] - 0.8, point["y"] - 0.1)), 1) for _, point, _ in proposals
+    ]
 
 
 def test_the_search_beats_random_draws_at_the_same_budget():

@@ -6,7 +6,8 @@ from torch.distributions import Normal
 
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui import training as maui_fitting
-from raypipe.embedding.maui.encoder import HISTORY, Recipe
+from raypipe.embedding.maui.encoder import HISTORY, Projection, Recipe
+from raypipe.embedding.maui.method import split
 from raypipe.embedding.maui.model import (
     VAE,
     Batch,
@@ -14,7 +15,8 @@ from raypipe.embedding.maui.model import (
     negative_log_likelihood,
     start_at_random,
 )
-from raypipe.embedding.maui.training import PATIENCE, Head
+from raypipe.embedding.maui.reduction import Reduction
+from raypipe.embedding.maui.training import PATIENCE, Head, score
 from raypipe.embedding.targets import SUPERVISION
 from raypipe.errors import FitError
 from tests.support.maui_reference import PlainMaui
@@ -33,6 +35,10 @@ def problem(n=41):
     return maui.TrainingData(
         values, np.where(binary, values > 0, values), binary, np.array([24, 6])
     )
+
+
+def reduced(data):
+    return Reduction.fit(data, None)[1]
 
 
 def test_the_likelihood_agrees_with_scipy_and_ignores_gaps():
@@ -108,7 +114,7 @@ def test_the_supervised_term_has_the_gradient_of_a_plain_loss(kind):
     data, outcome, rows = problem(), random_target(kind, 41), np.arange(5, 35)
     batch, model = Batch.of(data.fused, data.targets, data.binary, "cpu"), VAE(30, 16, 4, 24, 6)
     start_at_random(model, batch, np.random.default_rng(0))
-    head = Head(model, batch, outcome)
+    head = Head(model, batch, outcome, 30)
     slopes, intercepts = head.parameters
     means, _ = model.encoder(batch.inputs[rows])
     plain = SUPERVISION * 30 * plain_outcome_loss(means @ slopes.T + intercepts, outcome.rows(rows))
@@ -126,7 +132,7 @@ def test_the_supervised_term_has_the_gradient_of_a_plain_loss(kind):
 
 def test_the_kl_weight_warms_up_and_then_holds_the_divergence_down():
     warmed, cold = (
-        maui_fitting.fit(problem(), RECIPE._replace(epochs=40, warm_up=warm_up), 0)[1].history
+        maui_fitting.fit(reduced(problem()), RECIPE._replace(epochs=40, warm_up=warm_up), 0).history
         for warm_up in (8, 10**9)
     )
 
@@ -136,7 +142,7 @@ def test_the_kl_weight_warms_up_and_then_holds_the_divergence_down():
 
 def test_encoding_equals_the_trained_mean_path():
     data = problem()
-    projection, trained = maui_fitting.fit(data, RECIPE, 0)
+    projection, trained = Projection.fit(data, None), maui_fitting.fit(reduced(data), RECIPE, 0)
 
     scores, _ = maui.encode(maui.freeze(data, projection, trained.model.to_arrays()), data.fused)
 
@@ -144,16 +150,33 @@ def test_encoding_equals_the_trained_mean_path():
     np.testing.assert_allclose(scores, mean.relu().detach(), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("n", "n_inputs", "n_targets"), [(60, 5, 5 + 5 + 1 + 6), (10, None, 7 + 7 + 1 + 6)]
+)
+def test_the_reduced_loss_is_that_of_all_features(n, n_inputs, n_targets):
+    data = problem(n)
+    data.targets[::4, :12] = data.targets[-1, 20] = np.nan
+    training, held_out = data.rows(np.arange(n * 4 // 5)), data.rows(np.arange(n * 4 // 5, n))
+    reduction, small = Reduction.fit(training, n_inputs, held_out)
+
+    trained = maui_fitting.fit(small, RECIPE._replace(from_components=bool(n_inputs)), 0)
+
+    full = VAE.from_arrays(reduction.expand(trained.model.to_arrays(), data.binary))
+    batch = Batch.of(small.held_out.inputs, held_out.targets, data.binary, "cpu")
+    np.testing.assert_allclose(trained.history[-1, -2:], score(full, batch), rtol=1e-4)
+    assert small.training.targets.shape[1] == n_targets
+
+
 def test_training_stops_soon_after_its_best_epoch():
-    result = maui_fitting.validate(problem(), RECIPE._replace(epochs=500), 0)
+    result = maui_fitting.validate(split(problem(), None, 0), RECIPE._replace(epochs=500), 0)
 
     assert RECIPE.warm_up < result.epoch == len(result.history) - PATIENCE < 400
     assert result.gain > 0
 
 
 def test_a_loss_that_is_not_finite_is_an_error():
-    data = problem()
-    data.targets[0, 0] = 1e30
+    data = reduced(problem())
+    data.training.targets[0, 0] = 1e30
 
     with pytest.raises(FitError, match="not finite"):
         maui_fitting.fit(data, RECIPE, 0)
@@ -164,7 +187,8 @@ def test_a_loss_that_is_not_finite_is_an_error():
 def test_a_gpu_gives_the_cpus_losses():
     recipe = RECIPE._replace(from_components=True)
     cpu, gpu = (
-        maui_fitting.validate(problem(), recipe, 0, device).loss for device in ("cpu", "cuda")
+        maui_fitting.validate(split(problem(), 8, 0), recipe, 0, device).loss
+        for device in ("cpu", "cuda")
     )
 
     assert gpu == pytest.approx(cpu, rel=1e-2)

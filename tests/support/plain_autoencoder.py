@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raypipe.embedding.pathme.model import NORM_PARTS, NORMS, AutoencoderStack, Layout
+from raypipe.embedding.pathme.model import NORM_PARTS, NORMS, AutoencoderStack
 from raypipe.embedding.pathme.stacks import Job, Training
 
 
@@ -40,27 +40,21 @@ class PlainAutoencoder(nn.Module):
 
     def counterparts(self, stack: AutoencoderStack, model: int) -> dict[str, Tensor]:
         """Return a stacked model's parameters and statistics under this module's names."""
-        found, units = {}, []
-        numbers = stack.layout.by_bucket(torch.arange(len(stack.layout.units))[None])
-        for i, (k, block) in enumerate(blocks_of(stack.layout, model)):
-            h, p = self.encode[i].weight.shape
-            found[f"encode.{i}.weight"] = stack.encoders[k][block, :h, :p]
-            found[f"decode.{i}.weight"] = stack.decoders[k][block, :h, :p].T
-            found[f"decode.{i}.bias"] = stack.offsets[k][block, 0, :p]
-            units += numbers[k][block, 0, :h].tolist()
-        found["merge.weight"] = stack["merge"][None, units]
-        found["spread.weight"] = stack["spread"][units, None]
+        own = {name: stack[name][at == model] for name, at in stack.layout.vectors.items()}
+        found = {"merge.weight": own["merge"][None], "spread.weight": own["spread"][:, None]}
+        shapes = [layer.weight.shape for layer in self.encode]
+        encode, decode = (
+            own[name].split([h * p for h, p in shapes]) for name in ("encode", "decode")
+        )
+        for i, offset in enumerate(own["offset"].split([p for _, p in shapes])):
+            found[f"encode.{i}.weight"] = encode[i].view(shapes[i])
+            found[f"decode.{i}.weight"] = decode[i].view(shapes[i]).T
+            found[f"decode.{i}.bias"] = offset
         names = ("weight", "bias", "running_mean", "running_var")
-        for i, (norm, place) in enumerate(zip(NORMS, (units, [model], units), strict=True)):
+        for i, norm in enumerate(NORMS):
             for name, part in zip(names, NORM_PARTS, strict=True):
-                found[f"norms.{i}.{name}"] = stack[f"{norm}_{part}"][place]
+                found[f"norms.{i}.{name}"] = own[f"{norm}_{part}"]
         return found
-
-
-def blocks_of(layout: Layout, model: int) -> list[tuple[int, int]]:
-    """Return the bucket of each of a model's assays, and the model's place in it."""
-    places = enumerate(np.flatnonzero(bucket.models == model) for bucket in layout.buckets)
-    return [(k, int(place[0])) for k, place in places if len(place)]
 
 
 def plain_optimiser(parameters: list[Tensor], name: str, rate: float) -> torch.optim.Optimizer:

@@ -1,8 +1,4 @@
-"""What maui's autoencoder is asked to fit, and the fitted encoder as plain arrays, without torch.
-
-The encoder reads principal components of the fused matrix. With all of them kept that is only a
-rotation, but a first layer of ``n_samples`` inputs in place of ``n_features``.
-"""
+"""What maui's autoencoder is asked to fit, and the fitted encoder as arrays, without torch."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -68,11 +64,11 @@ class Projection(NamedTuple):
     axes: np.ndarray
 
     @classmethod
-    def fit(cls, problem: TrainingData, recipe: Recipe) -> "Projection":
-        """Keep every component, or twice the factors for a model that starts from them."""
+    def fit(cls, problem: TrainingData, count: int | None) -> "Projection":
+        """Keep `count` components, or all."""
         centre = problem.fused.mean(axis=0)
         centred = problem.fused - centre
-        count = 2 * recipe.factors if recipe.from_components else len(centred)
+        count = count or len(centred)
         if problem.outcome is not None:
             centred = np.vstack([centred, problem.along_outcome(centred)])
         axes, variances = principal_components(centred, count)

@@ -1,8 +1,9 @@
 """maui (Ronen et al. 2019): the latent factors of a variational autoencoder over all assays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from raypipe.embedding.interface import (
 )
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui.encoder import HELD_OUT, HISTORY, Recipe, TrainingData
+from raypipe.embedding.maui.reduction import Reduced, Reduction
 from raypipe.embedding.maui.smoothing import Smoothing, check_network
 from raypipe.embedding.pca import Preprocessing, default_limits
 from raypipe.embedding.search import (
@@ -36,7 +38,7 @@ from raypipe.embedding.search import (
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
 from raypipe.notes import note
-from raypipe.stats.seeds import derive_seed
+from raypipe.stats.seeds import derive_seed, generator
 from raypipe.storage.records import Parts, Record, Stored, nest, unnest
 
 GIVES = "the latent factors of a variational autoencoder"
@@ -51,10 +53,13 @@ PAPER = Recipe(
     learning_rate=1e-3,
     from_components=False,
 )
-SIZED = PAPER._replace(epochs=200, batch_size=64, warm_up=4, from_components=True)
+SIZED = PAPER._replace(
+    epochs=200, batch_size=64, warm_up=4, learning_rate=2e-3, from_components=True
+)
 PAPER_GENES = 5000
 PAPER_OTHER_FEATURES = 500
 MIN_SAMPLES = 5
+HELD_OUT_SHARE = 0.2
 _SMALL_BATCHES_UP_TO, _MOST_GROWTH = 2000, 4
 _SEARCH_TABLES = ("maui_search", "maui_validation")
 _MIN_GAIN = 0.1
@@ -159,16 +164,25 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     tables = {"assay_weights": inputs.table()}
     budget = settings.maui.evaluations
     budget = settings.preset.maui_evaluations if budget is None else budget
+    n_inputs = 2 * recipe.factors if recipe.from_components else None
+    pieces: list[Callable[[], Any]] = [
+        partial(Reduction.fit, problem._replace(outcome=outcome), n_inputs)
+    ]
     if "maui_search" in searches:
         recipe = MauiModel.from_parts(earlier).recipe or recipe
         tables |= {name: searches[name].assign(reused=True) for name in _SEARCH_TABLES}
     elif budget or not settings.preset.published_maui:
-        choice = choose(problem, recipe, budget, settings, work)
+        seed = settings.seed
+        pieces.append(
+            lambda: choose(split(problem, n_inputs, seed), recipe, budget, settings, work)
+        )
+    (reduction, reduced), *choices = work.together(pieces)
+    for choice in choices:
         recipe = choice.recipe
         tables |= {"maui_search": choice.evaluations, "maui_validation": _epochs(choice.history)}
-    (result,) = work.map(
-        "maui", _train, problem._replace(outcome=outcome), [(recipe, settings.seed)]
-    )
+    (result,) = work.map("maui", _train, reduced, [(recipe, settings.seed)])
+    weights = reduction.expand(result.vae, problem.binary)
+    vae = maui.freeze(problem._replace(outcome=outcome), reduction.projection, weights)
     history = _epochs(result.history).drop(columns=HELD_OUT)
     warnings = inputs.warnings(cohort)
     gain = result.baseline - history["reconstruction"].iloc[-1]
@@ -176,7 +190,7 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
         gain = search["gain"][search["chosen"]].item()
     if gain < _MIN_GAIN:
         warnings.append(note("maui_no_better_than_mean"))
-    model = MauiModel(smoothing, inputs, result.vae, recipe)
+    model = MauiModel(smoothing, inputs, vae, recipe)
     tables["maui_training"] = history
     if candidates is not None:
         model, tables["maui_guided_search"] = replace(model, candidates=len(candidates)), candidates
@@ -205,9 +219,14 @@ def reader(model: Stored) -> Reader:
     return Reader("factor", len(network.second), columns(model), fitted.standardise, network)
 
 
-def choose(
-    problem: TrainingData, first: Recipe, budget: int, settings: Settings, work: Work
-) -> Choice:
+def split(problem: TrainingData, n_inputs: int | None, seed: int) -> Reduced:
+    """Hold out a fifth of the samples, and reduce them all by the others."""
+    order = generator(seed, "maui", "split").permutation(len(problem.fused))
+    cut = max(1, round(HELD_OUT_SHARE * len(order)))
+    return Reduction.fit(problem.rows(order[cut:]), n_inputs, problem.rows(order[:cut]))[1]
+
+
+def choose(problem: Reduced, first: Recipe, budget: int, settings: Settings, work: Work) -> Choice:
     """Validate the `first` recipe, then `budget` others of sizes that the search proposes."""
     shared, start = (
         (problem, first, settings.seed),
@@ -250,14 +269,14 @@ def _resized(recipe: Recipe, point: Point) -> Recipe:
 
 
 def _score_round(
-    shared: tuple[TrainingData, Recipe, int], proposals: Sequence[Proposal], work: Work
+    shared: tuple[Reduced, Recipe, int], proposals: Sequence[Proposal], work: Work
 ) -> list[Score]:
     problem, first, seed = shared
     recipes = [(_resized(first, proposal.point), seed) for proposal in proposals]
     return work.map("maui's epochs", _validate, problem, recipes)
 
 
-def _validate(problem: TrainingData, item: tuple[Recipe, int], device: str) -> Score:
+def _validate(problem: Reduced, item: tuple[Recipe, int], device: str) -> Score:
     from raypipe.embedding.maui.training import validate  # Only a worker imports torch.
 
     found = validate(problem, *item, device)
@@ -298,12 +317,11 @@ def _limits(cohort: Cohort, settings: Settings) -> dict[str, int]:
     return dict.fromkeys(limits, asked) if isinstance(asked, int) else limits | (asked or {})
 
 
-def _train(problem: TrainingData, item: tuple[Recipe, int], device: str) -> _Trained:
+def _train(problem: Reduced, item: tuple[Recipe, int], device: str) -> _Trained:
     from raypipe.embedding.maui import training
 
-    projection, trained = training.fit(problem, *item, device)
-    vae = maui.freeze(problem, projection, trained.model.to_arrays())
-    return _Trained(vae, trained.history, trained.baseline)
+    trained = training.fit(problem, *item, device)
+    return _Trained(trained.model.to_arrays(), trained.history, trained.baseline)
 
 
 def _epochs(history: np.ndarray) -> pd.DataFrame:

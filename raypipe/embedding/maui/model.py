@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypipe.embedding.maui.encoder import NORM_EPSILON
-from raypipe.stats.pca import noise_edge
 
 _SHIFT = 1.5
 """A factor starts this many standard deviations above zero, so that ReLU cuts off few samples."""
@@ -90,7 +89,19 @@ class Normalised(nn.Module):
         self.norm = nn.BatchNorm1d(n_outputs, NORM_EPSILON)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.norm(self.linear(inputs))
+        # Calls to the two modules would cost more than a small layer's arithmetic.
+        norm, outputs = self.norm, functional.linear(inputs, self.linear.weight)
+        statistics = (None, None) if self.training else (norm.running_mean, norm.running_var)
+        return torch.native_batch_norm(
+            outputs, norm.weight, norm.bias, *statistics, self.training, 0.0, NORM_EPSILON
+        )[0]
+
+    def freeze(self, inputs: Tensor) -> Tensor:
+        """Take the statistics for evaluation from `inputs`, and return their outputs."""
+        outputs = self.linear(inputs)
+        mean = torch.mean(outputs, dim=0, out=self.norm.get_buffer("running_mean"))
+        torch.mean((outputs - mean).square_(), dim=0, out=self.norm.get_buffer("running_var"))
+        return self.norm(outputs)
 
 
 class Encoder(nn.Module):
@@ -183,27 +194,6 @@ def start_at_random(model: VAE, batch: Batch, rng: np.random.Generator) -> None:
     means, logits = baseline(batch)
     model.decoder.continuous_bias.copy_(means)
     model.decoder.binary_bias.copy_(logits)
-
-
-def loadings(inputs: np.ndarray, targets: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """Regress every feature on each standardised input, shape ``(n_features, n_inputs)``.
-
-    Within each assay the slopes are shrunk by what chance would give. An input that stands above
-    noise in no assay gets no slopes at all.
-    """
-    components = inputs / np.sqrt(np.square(inputs).mean(axis=0))
-    shrunk, real = [], np.zeros(inputs.shape[1], dtype=bool)
-    for values in np.split(targets, widths.cumsum()[:-1], axis=1):
-        seen = ~np.isnan(values)
-        counts = seen.sum(axis=0).clip(1).astype(np.float32)
-        residuals = np.nan_to_num(values - np.nansum(values, axis=0) / counts)
-        slopes = residuals.T @ components / counts[:, None]
-        strength = np.square(slopes).sum(axis=0).clip(1e-12)
-        chance = (np.square(residuals).sum(axis=0) / counts**2).sum()
-        shrunk.append(slopes * (1 - chance / strength).clip(0))
-        if seen.any():
-            real |= strength > noise_edge(residuals[seen.any(axis=1)])
-    return np.vstack(shrunk) * real
 
 
 @torch.no_grad()

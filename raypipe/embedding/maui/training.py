@@ -6,28 +6,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
-from raypipe.embedding.maui.encoder import Projection, Recipe, TrainingData
+from raypipe.embedding.maui.encoder import HISTORY, Recipe
 from raypipe.embedding.maui.model import (
     VAE,
     Batch,
     baseline,
-    loadings,
+    kl_divergence,
     negative_log_likelihood,
     sample,
     start_at_components,
     start_at_random,
 )
+from raypipe.embedding.maui.reduction import Reduced
 from raypipe.embedding.targets import SUPERVISION, Target, first_head, outcome_gradient
 from raypipe.errors import FitError
 from raypipe.stats.seeds import generator
 
-HELD_OUT_SHARE = 0.2
 PATIENCE = 5
 _MIN_GAIN = 0.05
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
-_ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
+_ADAM |= {"amsgrad": False, "maximize": False}
 
 
 class Trained(NamedTuple):
@@ -66,11 +65,11 @@ class Head:
     """A linear prediction of an `outcome` from the factors' means. It serves only in training."""
 
     @torch.no_grad()
-    def __init__(self, model: VAE, batch: Batch, outcome: Target) -> None:
+    def __init__(self, model: VAE, batch: Batch, outcome: Target, n_features: int) -> None:
         slopes, intercepts = first_head(model.encoder(batch.inputs)[0], outcome, jointly=True)
         self.parameters = [slopes.requires_grad_(), intercepts.requires_grad_()]
         self.outcome = outcome
-        self.weight = SUPERVISION * (batch.continuous.shape[1] + batch.binary.shape[1])
+        self.weight = SUPERVISION * n_features
 
     def term(self, means: Tensor, rows: np.ndarray) -> Tensor:
         """Return a term that has the gradient of the weighted loss of the outcome in `rows`."""
@@ -83,15 +82,17 @@ class _Adam:
     """torch's fused Adam without its class, whose first use imports a compiler for a second."""
 
     def __init__(self, parameters: list[Tensor], rate: float) -> None:
-        self._parameters, self._rate = parameters, rate
+        self._parameters = parameters
         self._moments = [[torch.zeros_like(p) for p in parameters] for _ in range(2)]
-        self._steps = [p.new_zeros(()) for p in parameters]
+        self._steps, self._options = parameters[0].new_zeros(()), _ADAM | {"lr": rate}
 
     def descend(self, loss: Tensor) -> None:
         gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters)]
-        (means, squares), rate = self._moments, self._rate
+        (means, squares), steps = self._moments, [self._steps.add_(1)] * len(gradients)
         with torch.no_grad():
-            adam(self._parameters, gradients, means, squares, [], self._steps, lr=rate, **_ADAM)
+            torch._fused_adam_(
+                self._parameters, gradients, means, squares, [], steps, **self._options
+            )
 
 
 def train(
@@ -101,11 +102,10 @@ def train(
     rng: np.random.Generator,
     *,
     held_out: Batch | None = None,
-    outcome: Target | None = None,
+    head: Head | None = None,
 ) -> Trained:
     """Fit `model` to `batch`, stopping once the loss on `held_out` no longer falls."""
     device, n_samples = batch.inputs.device, len(batch.inputs)
-    head = None if outcome is None else Head(model, batch, outcome)
     parameters = [p for p in model.parameters() if p.numel()] + (head.parameters if head else [])
     optimiser = _Adam(parameters, recipe.learning_rate)
     # Batches of nearly equal size never leave one sample alone, which normalisation cannot take.
@@ -123,7 +123,9 @@ def train(
             reconstruction, divergence, means = model(batch.rows(index), noise[index])
             loss = reconstruction.add(divergence, alpha=kl_weight)
             optimiser.descend(loss if head is None else loss + head.term(means, rows))
-            terms += torch.stack([reconstruction, divergence]).detach() * len(rows) / n_samples
+            terms.add_(
+                torch.stack([reconstruction, divergence]).detach(), alpha=len(rows) / n_samples
+            )
         if not terms.isfinite().all():
             raise FitError(
                 f"maui's loss was not finite in epoch {epoch}. Look for infinite or extreme "
@@ -151,8 +153,10 @@ def score(model: VAE, batch: Batch) -> tuple[float, float]:
     Their sum, the negative evidence lower bound, is the held-out loss.
     """
     noise = _noise(np.random.default_rng(0), len(batch.inputs), model)
-    (first, divergence, _), (second, *_) = model(batch, noise), model(batch, -noise)
-    return float(first + second) / 2, float(divergence)
+    posterior = model.encoder(batch.inputs)
+    outputs = (model.decoder(sample(*posterior, draws)) for draws in (noise, -noise))
+    first, second = (negative_log_likelihood(*output, batch) for output in outputs)
+    return float(first + second) / 2, float(kl_divergence(*posterior))
 
 
 def _baseline_loss(training: Batch, scored: Batch) -> float:
@@ -174,52 +178,33 @@ def _active_factors(model: VAE) -> int:
 @torch.no_grad()
 def _freeze_norms(model: VAE, inputs: Tensor, noise: Tensor) -> None:
     """Freeze each normalisation at the whole cohort's statistics, not at a lagging average."""
-
-    def record(norm: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        variance, mean = torch.var_mean(arguments[0], dim=0, correction=0)
-        norm.get_buffer("running_mean").copy_(mean)
-        norm.get_buffer("running_var").copy_(variance)
-
-    norms = [layer for layer in model.eval().modules() if isinstance(layer, nn.BatchNorm1d)]
-    hooks = [norm.register_forward_pre_hook(record) for norm in norms]
-    mean, log_variance = model.encoder(inputs)
-    model.decoder.hidden(sample(mean, log_variance, noise))
-    for hook in hooks:
-        hook.remove()
+    encoder = model.eval().encoder
+    hidden = encoder.hidden.freeze(inputs).relu_()
+    mean, log_variance = encoder.mean.freeze(hidden), encoder.log_variance.freeze(hidden)
+    model.decoder.hidden.freeze(sample(mean, log_variance, noise))
 
 
-def validate(problem: TrainingData, recipe: Recipe, seed: int, device: str = "cpu") -> Validation:
-    """Train without supervision and with a fifth of the samples held out, always the same fifth."""
-    order = generator(seed, "maui", "split").permutation(len(problem.fused))
-    cut = max(1, round(HELD_OUT_SHARE * len(order)))
-    training, held_out = problem.rows(order[cut:]), problem.rows(order[:cut])
-    _, trained = fit(training, recipe, seed, device, held_out=held_out)
+def validate(problem: Reduced, recipe: Recipe, seed: int, device: str = "cpu") -> Validation:
+    """Train until the samples that `problem` holds out stop it."""
+    trained = fit(problem, recipe, seed, device)
     reconstruction, divergence = trained.history[trained.best_epoch - 1, -2:].tolist()
     loss, gain = reconstruction + divergence, trained.baseline - reconstruction
     return Validation(trained.best_epoch, loss, gain, trained.history)
 
 
-def fit(
-    problem: TrainingData,
-    recipe: Recipe,
-    seed: int,
-    device: str = "cpu",
-    *,
-    held_out: TrainingData | None = None,
-) -> tuple[Projection, Trained]:
-    """Train on every sample of `problem`: for all epochs, unless `held_out` samples stop it."""
-    projection = Projection.fit(problem, recipe)
-    batch, rng = batch_of(projection, problem, device), generator(seed, "maui", "training")
+def fit(problem: Reduced, recipe: Recipe, seed: int, device: str = "cpu") -> Trained:
+    """Train for all epochs, unless held-out samples stop it. Losses are those of all features."""
+    training, held_out, binary = problem[:3]
+    batch = Batch.of(training.inputs, training.targets, binary, device)
     n_inputs, n_continuous, n_binary = (part.shape[1] for part in batch[:3])
     model = VAE(n_inputs, recipe.hidden, recipe.factors, n_continuous, n_binary).to(device)
-    start_at_random(model, batch, rng)
+    start_at_random(model, batch, rng := generator(seed, "maui", "training"))
     if recipe.from_components:
-        slopes = loadings(batch.inputs.cpu().numpy(), problem.targets, problem.widths)
-        start_at_components(model, batch, slopes, problem.binary)
-    scored = None if held_out is None else batch_of(projection, held_out, device)
-    return projection, train(model, recipe, batch, rng, held_out=scored, outcome=problem.outcome)
-
-
-def batch_of(projection: Projection, problem: TrainingData, device: str) -> Batch:
-    """Return the samples as the network takes them."""
-    return Batch.of(projection.inputs(problem), problem.targets, problem.binary, device)
+        start_at_components(model, batch, problem.slopes, binary)
+    scored = held_out and Batch.of(held_out.inputs, held_out.targets, binary, device)
+    head = problem.outcome and Head(model, batch, problem.outcome, problem.n_features)
+    trained = train(model, recipe, batch, rng, held_out=scored, head=head)
+    rest = (held_out or training).rest
+    trained.history[:, HISTORY.index("reconstruction")] += training.rest
+    trained.history[:, HISTORY.index("held_out_reconstruction")] += rest
+    return trained._replace(baseline=trained.baseline + rest)

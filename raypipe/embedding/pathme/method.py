@@ -7,7 +7,7 @@ whole round of a group's proposals is fitted as stacks.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -26,7 +26,7 @@ from raypipe.embedding.interface import (
     reusable,
 )
 from raypipe.embedding.pathme.encoder import PackedEncoders, redundancy
-from raypipe.embedding.pathme.stacks import OPTIMISERS, Job
+from raypipe.embedding.pathme.stacks import OPTIMISERS, Job, Race
 from raypipe.embedding.pathme.tasks import (
     FittedPathway,
     PathwayData,
@@ -54,7 +54,8 @@ from raypipe.storage.records import Parts, Record, Stored, from_parts, to_parts
 GIVES = "one score per pathway from a multi-modal sparse autoencoder"
 NEEDS_PATHWAYS, PAPER_CLUSTERER = True, "snmf"
 
-_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 4, 12, 100
+_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 2, 12, 40
+_BATCH_SIZES = [4, 8, 16, 32]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Band(NamedTuple):
 def space(assays: Sequence[str]) -> dict[str, Range]:
     """Return the paper's search space."""
     return {
-        "batch_size": [4, 8, 16, 32],
+        "batch_size": _BATCH_SIZES,
         "optimiser": list(OPTIMISERS),
         "learning_rate": Interval(1e-5, 1e-1, log=True),
         "keep": Interval(0.5, 1.0),
@@ -128,6 +129,7 @@ def choose(
     if "search_loss" in tables.get("pathways", ()):
         return _reused(problem, tables["pathways"]), tables["search"].assign(reused=True)
 
+    problem = problem.for_search()
     groups = plan_bands(problem)
     bands = {band.name: band for group in groups for band in group}
     studies = [[study_of(problem, band) for band in group] for group in groups]
@@ -159,9 +161,14 @@ def plan_bands(problem: PathwayData) -> list[list[Band]]:
 def study_of(problem: PathwayData, band: Band) -> Study:
     """Return the search for a band's settings."""
     assays, settings = problem.scaling.assays, problem.settings
-    first = None if settings.preset.published_pathme else usual_point(assays)
     seed = derive_seed(settings.seed, "embed", "search", band.name)
-    return Study(band.name, space(assays), seed, first)
+    if settings.preset.published_pathme:
+        return Study(band.name, space(assays), seed)
+    # Smaller batches than these take several times the steps, and fit no better.
+    n_train = len(problem.folds[0][0])
+    sizes = [size for size in _BATCH_SIZES if size <= max(n_train / 2, _BATCH_SIZES[1])][-2:]
+    first = usual_point(assays) | {"batch_size": sizes[-1]}
+    return Study(band.name, space(assays) | {"batch_size": sizes}, seed, first)
 
 
 def jobs_of(problem: PathwayData, band: Band, point: Point) -> list[Job]:
@@ -170,13 +177,10 @@ def jobs_of(problem: PathwayData, band: Band, point: Point) -> list[Job]:
     Pathways differ more than folds do, so a full sample takes one fold of each pathway, in turn.
     A smaller sample takes more, and a single pathway all.
     """
-    by_pathway = [problem.cross_validation(pathway, point) for pathway in band.sample]
-    n_folds = len(by_pathway[0])
-    wanted = math.ceil(_PATHWAYS_PER_BAND / len(by_pathway)) if by_pathway[1:] else n_folds
-    each = min(wanted, n_folds)
-    return [
-        folds[(i * each + j) % n_folds] for i, folds in enumerate(by_pathway) for j in range(each)
-    ]
+    n_folds = len(problem.folds)
+    wanted = math.ceil(_PATHWAYS_PER_BAND / len(band.sample)) if band.sample[1:] else n_folds
+    pathways = [pathway for pathway in band.sample for _ in range(min(wanted, n_folds))]
+    return [problem.validation(name, point, i % n_folds) for i, name in enumerate(pathways)]
 
 
 def score_round(
@@ -184,7 +188,14 @@ def score_round(
 ) -> list[Score]:
     """Cross-validate all proposals together, and return each one's mean error and best epoch."""
     problem, bands = shared
-    jobs = [jobs_of(problem, bands[study], point) for study, point in proposals]
+    jobs = [jobs_of(problem, bands[study], point) for study, point, _ in proposals]
+    if problem.settings.preset.published_pathme:
+        # From a random start, a low rate creeps on to the last epoch without coming near the best.
+        races = [Race(trial, min(one.lowest, 1)) for trial, one in enumerate(proposals)]
+        jobs = [
+            [replace(job, race=race) for job in fits]
+            for fits, race in zip(jobs, races, strict=True)
+        ]
     outcomes = cross_validate(problem, [job for fits in jobs for job in fits], work)
     means = (part.mean(axis=0) for part in np.split(outcomes, np.cumsum([*map(len, jobs)])[:-1]))
     return [Score(float(error), math.ceil(epochs)) for error, epochs in means]

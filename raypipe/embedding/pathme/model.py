@@ -7,167 +7,174 @@ For assays j, with x̃ the input after dropout and BN batch normalisation::
     mirror  = tanh BN (spread score)
     x̂_j     = decode_j mirror_j + offset_j
 
-Models of different sizes are padded with zeros. Padding gets no gradient, so it needs no mask.
+Side by side, the models are one network whose layers are sparse matrices. So nothing is padded,
+and a step takes the same few calls for any mix of sizes. Every array of samples has them in its
+columns. A model's loss is::
 
     ½ Σ_j weight_j ‖x̂_j − x_j‖² / n
     + λ/2 ((1 − α) Σ_j √(size of encode_j) ‖encode_j‖₂ + α Σ |all four layers' weights|)
     + SUPERVISION × the outcome's loss at (head score + intercept), if there is an outcome
 
-It is written out because autograd's bookkeeping costs more than the arithmetic here.
+Its gradient is written out because autograd's bookkeeping costs more than the arithmetic here.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raypipe.embedding.pathme.stacks import Bucket
 from raypipe.embedding.targets import SUPERVISION, Target, outcome_gradient
 
 NORMS = ("hidden", "score", "mirror")
 NORM_PARTS = ("gain", "shift", "mean", "variance")
 EPSILON = 1e-5
 _ONE = torch.ones(())
+_VECTOR_WIDTH = 8
+
+
+class Links(NamedTuple):
+    """Where a sparse matrix has entries: row i has ``columns[starts[i] : starts[i + 1]]``.
+
+    Both products add in a fixed order, on a GPU too.
+    """
+
+    starts: Tensor
+    columns: Tensor
+
+    def times(self, entries: Tensor | None, dense: Tensor) -> Tensor:
+        """Return the matrix with these `entries`, or with ones, times `dense`."""
+        starts, columns = self
+        return torch.embedding_bag(dense, columns, starts, False, 0, False, entries, True)[0]
+
+    def matrix(self, entries: Tensor, n_columns: int) -> Tensor:
+        """Return the sparse matrix that shares its memory with `entries`."""
+        with warnings.catch_warnings(action="ignore"):  # That sparse tensors are in beta.
+            shape = len(self.starts) - 1, n_columns
+            return torch.sparse_csr_tensor(*self, entries, shape, check_invariants=False)
+
+    def products(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return the matrix's entries in ``left @ right.T``."""
+        entries = left.new_zeros(len(self.columns))
+        _add_products(self.matrix(entries, len(right)), left, right)
+        return entries
+
+
+def _add_products(matrix: Tensor, left: Tensor, right: Tensor) -> None:
+    if (short := _VECTOR_WIDTH - left.shape[1]) > 0:  # Shorter sums take ten times as long.
+        left, right = (torch.constant_pad_nd(side, (0, short)) for side in (left, right))
+    torch.sparse.sampled_addmm(matrix, left, right.T, out=matrix)
+
+
+def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return `counts` rising numbers from each of `firsts`, end to end."""
+    return np.arange(counts.sum()) + (firsts - _firsts(counts)).repeat(counts)
+
+
+def _firsts(counts: np.ndarray) -> np.ndarray:
+    return counts.cumsum() - counts
 
 
 class Layout:
-    """The buckets' weights, then vectors over all hidden units, all features or all models.
+    """How the models of a stack lie in its arrays.
 
-    Blocks keep their order everywhere, so dropping models from any such array gives the array of
-    the smaller layout.
+    A block is one model's part of one assay. Blocks, and so their features, units and weights, are
+    always in the order of models and then assays. Dropping models from any array therefore gives
+    the array of the smaller layout.
+
+    Parameters
+    ----------
+    shapes
+        The features and units of every block, ``(n_models, n_assays, 2)``. Both may be 0.
+    reads
+        For each feature, its row in a table of samples, which models share. If there are gaps, a
+        second line names the row that is 1 where the feature was measured and 0 elsewhere.
+    n_outputs
+        Of each model's ``head``, which is 0 without supervision.
 
     Attributes
     ----------
-    units
-        The model of each hidden unit, padding included.
-    vectors
-        For each named vector, the model of each entry. ``head`` and ``intercept`` have a row for
-        each of `n_outputs`, which is 0 without supervision.
-    rows, row_models
-        The flat vector as matrices whose every row belongs to one model: their shapes, and the
-        models of all rows.
-    blocks
-        The model and the assay of every block.
+    feature_blocks, unit_blocks, weight_blocks
+        The block of each feature, hidden unit, and weight of the encoder or decoder.
+    vectors, owners
+        The model of each entry of each named vector, and of all of them end to end.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], n_models: int, n_outputs: int, device: str):
-        self.buckets, self.n_models, self.n_outputs = list(buckets), n_models, n_outputs
-        self.device, models = device, np.arange(n_models)
-        self.units = np.concatenate([b.models.repeat(b.n_units) for b in buckets])
+    def __init__(self, shapes: np.ndarray, reads: np.ndarray, n_outputs: int, device: str) -> None:
+        self.shapes, self.reads, self.n_outputs, self.device = shapes, reads, n_outputs, device
+        self.n_models, self.n_assays = shapes.shape[:2]
+        widths, units = shapes.reshape(-1, 2).T
+        blocks, models = np.arange(len(widths)), np.arange(self.n_models)
+        self.feature_blocks, self.unit_blocks = blocks.repeat(widths), blocks.repeat(units)
+        self.weight_blocks = blocks.repeat(widths * units)
+        weight_models = models.repeat(shapes.prod(axis=2).sum(axis=1))
+        feature_models, unit_models = (models.repeat(n) for n in shapes.sum(axis=1).T)
+        normalised = dict(zip(NORMS, (unit_models, models, unit_models), strict=True))
         self.vectors = {
-            "merge": self.units,
-            "spread": self.units,
-            "offset": np.concatenate([b.models.repeat(b.n_features) for b in buckets]),
-            **{
-                f"{norm}_{part}": models if norm == "score" else self.units
-                for norm in NORMS
-                for part in NORM_PARTS
-            },
+            "encode": weight_models,
+            "merge": unit_models,
+            "spread": unit_models,
+            "decode": weight_models,
+            "offset": feature_models,
+            **{f"{norm}_{part}": normalised[norm] for part in NORM_PARTS for norm in NORMS},
             **dict.fromkeys(("head", "intercept"), np.tile(models, n_outputs)),
         }
-        self.rows = [(2 * len(b.models), b.n_units * b.n_features) for b in buckets]
-        self.rows.append((sum(map(len, self.vectors.values())), 1))
-        self.row_models = np.concatenate(
-            [*(np.tile(b.models, 2) for b in buckets), *self.vectors.values()]
-        )
-        self.row_lengths = np.repeat([length for _, length in self.rows], [n for n, _ in self.rows])
-        sizes = (len(b.models) * b.n_units for b in buckets)
-        self._places = [
-            (len(b.models), b.n_units, start)
-            for b, start in zip(buckets, accumulate(sizes, initial=0), strict=False)
-        ]
-        order = np.argsort(self.units, kind="stable")
-        self._owners, self._order, self._starts = map(
-            self.tensor, (self.units, order, np.searchsorted(self.units[order], models))
-        )
-        self.models = [self.tensor(bucket.models) for bucket in buckets]
-        assays = np.concatenate([np.full_like(b.models, b.assay) for b in buckets])
-        self.blocks = torch.cat(self.models), self.tensor(assays)
+        self.owners = np.concatenate(list(self.vectors.values()))
+        self.sources, *self.masks = self.indices(reads)
+
+        # An offset is the weight of one more unit in each block, whose output is always 1.
+        rows = np.concatenate([self.unit_blocks, blocks])
+        features = _ranges(_firsts(widths)[rows], widths[rows])
+        n_units, n_weights = len(unit_models), len(weight_models)
+        self.outputs = self.links(widths[rows], features)
+        self.inputs = Links(self.outputs.starts[: n_units + 1], self.outputs.columns[:n_weights])
+        self.table_inputs = self.inputs._replace(columns=self.sources[self.inputs.columns])
+        self.model_units = self.links(shapes[..., 1].sum(axis=1), np.arange(n_units))
+        self.unit_models = self.links(np.ones(n_units, int), unit_models)
+        self.block_features = self.links(widths, np.arange(len(feature_models)))
+
+        # The decoder's forward pass takes the same weights feature by feature.
+        counts = units[self.feature_blocks] + 1
+        ranks = np.concatenate([_ranges(0 * units, units), units]).repeat(widths[rows])
+        order = np.empty_like(features)
+        order[_firsts(counts)[features] + ranks] = np.arange(len(features))
+        self.by_feature = self.indices(order)
+        self.feature_units = self.links(counts, np.arange(len(rows)).repeat(widths[rows])[order])
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """Return an array on the stack's device."""
         return torch.as_tensor(array, device=self.device)
 
+    def indices(self, array: np.ndarray) -> Tensor:
+        """Return positions on the stack's device."""
+        return self.tensor(array.astype(np.int32))
+
+    def links(self, counts: np.ndarray, columns: np.ndarray) -> Links:
+        """Return the links of a matrix whose rows have `counts` of the `columns`."""
+        return Links(self.indices(np.append(0, counts.cumsum())), self.indices(columns))
+
     def take(self, kept: np.ndarray) -> "Layout":
         """Return the layout of the models that are marked in `kept`."""
-        numbers = kept.cumsum() - 1
-        buckets = [b._replace(models=numbers[b.models[kept[b.models]]]) for b in self.buckets]
-        buckets = [bucket for bucket in buckets if len(bucket.models)]
-        return Layout(buckets, int(kept.sum()), self.n_outputs, self.device)
+        reads = self.reads.compress(kept[self.vectors["offset"]], axis=1)
+        return Layout(self.shapes[kept], reads, self.n_outputs, self.device)
 
     def positions(self, kept: np.ndarray) -> Tensor:
         """Return where the models that are marked in `kept` lie in the flat vector."""
-        return self.tensor(np.flatnonzero(kept[self.row_models].repeat(self.row_lengths)))
+        return self.tensor(np.flatnonzero(kept.take(self.owners)))
 
-    def per_bucket(self, table: Tensor) -> list[Tensor]:
-        """Return the entries of a ``(n_models, n_assays)`` table, each ``(n_blocks, 1, 1)``."""
-        pairs = zip(self.buckets, self.models, strict=True)
-        return [table[models, bucket.assay].view(-1, 1, 1) for bucket, models in pairs]
+    def total_squares(self, features: Tensor) -> Tensor:
+        """Return the sum of squares in each block of `features`, shape ``(n_models, n_assays)``."""
+        squares = torch.linalg.vector_norm(features, dim=1, keepdim=True).square_()
+        return self.block_features.times(None, squares).view(self.n_models, self.n_assays)
 
-    def by_bucket(self, layer: Tensor) -> list[Tensor]:
-        """View a new ``(n, n_units)`` layer as ``(n_blocks, n, n_units)`` for each bucket."""
-        n, width = layer.shape
-        return [layer.as_strided((m, n, h), (h, width, 1), start) for m, h, start in self._places]
-
-    def project(self, weights: Sequence[Tensor], features: Sequence[Tensor]) -> Tensor:
-        """Return every bucket's features times its weights, as one ``(n, n_units)`` layer."""
-        n = features[0].shape[1]
-        layer = features[0].new_empty(len(self.units), n)
-        for w, x, (m, h, start) in zip(weights, features, self._places, strict=True):
-            torch.bmm(w, x.mT, out=layer.as_strided((m, h, n), (h * n, n, 1), start * n))
-        return _transposed(layer)
-
-    def to_models(self, layer: Tensor) -> Tensor:
-        """Sum each model's units, in an order that is fixed on a GPU too."""
-        sums = torch.embedding_bag(_transposed(layer), self._order, self._starts)[0]
-        return _transposed(sums)
-
-    def to_units(self, columns: Tensor) -> Tensor:
-        """Repeat each model's column of a ``(n, n_models)`` layer for all of its units."""
-        return columns.index_select(1, self._owners)
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    # With a third axis torch takes its general copy, which is faster on narrow matrices.
-    return matrix[None].mT.contiguous()[0]
-
-
-class Batch(NamedTuple):
-    """Samples for every model, as one tensor per bucket of shape ``(n_blocks, n, n_features)``.
-
-    Attributes
-    ----------
-    values
-        Standardised, with 0 in the gaps.
-    observed
-        1 where a value was measured and 0 elsewhere, or None for a bucket without gaps.
-    """
-
-    values: list[Tensor]
-    observed: list[Tensor | None]
-
-    def rows(self, index: Tensor) -> "Batch":
-        """Return some of the samples."""
-        return Batch(
-            [values.index_select(1, index) for values in self.values],
-            [None if mask is None else mask.index_select(1, index) for mask in self.observed],
-        )
-
-    def take(self, layout: Layout, kept: np.ndarray) -> "Batch":
-        """Return the samples of the models that are marked in `kept`."""
-        taken = Batch([], [])
-        for bucket, values, mask in zip(layout.buckets, *self, strict=True):
-            if len(blocks := layout.tensor(np.flatnonzero(kept[bucket.models]))):
-                taken.values.append(values.index_select(0, blocks))
-                taken.observed.append(None if mask is None else mask.index_select(0, blocks))
-        return taken
+    def values(self, table: Tensor) -> Tensor:
+        """Return every model's features in a table of samples."""
+        return table.index_select(0, self.sources)
 
 
 class Activation(NamedTuple):
-    """A normalised tanh layer's output, ``(n, n_units)``, and what its gradient needs."""
+    """A normalised tanh layer's output, ``(n_units, n)``, and what its gradient needs."""
 
     output: Tensor
     source: Tensor
@@ -178,77 +185,70 @@ class Activation(NamedTuple):
 class AutoencoderStack:
     """Autoencoders whose weights and running statistics are all views of `parameters`.
 
-    Attributes
-    ----------
-    encoders, decoders, offsets
-        For each bucket, shape ``(n_blocks, n_units, n_features)``; an offset has one row.
-        ``stack[name]`` is one of the layout's vectors.
+    ``stack[name]`` is one of the layout's vectors. In ``encode`` and ``decode``, each block is a
+    matrix of units by features.
     """
 
     def __init__(self, layout: Layout, parameters: Tensor | None = None) -> None:
-        sizes = [n * length for n, length in layout.rows]
         if parameters is None:
-            parameters = torch.zeros(sum(sizes), device=layout.device)
+            parameters = torch.zeros(len(layout.owners), device=layout.device)
         self.layout, self.parameters = layout, parameters
-        *weights, vectors = parameters.split(sizes)
-        self.matrices = [
-            part.view(shape) for part, shape in zip([*weights, vectors], layout.rows, strict=True)
-        ]
-        parts = vectors.split([len(models) for models in layout.vectors.values()])
+        parts = parameters.split([len(models) for models in layout.vectors.values()])
         self._vectors = dict(zip(layout.vectors, parts, strict=True))
         self._norms = {n: [self[f"{n}_{part}"] for part in NORM_PARTS] for n in NORMS}
-        offsets = self["offset"].split([len(b.models) * b.n_features for b in layout.buckets])
-        self.encoders, self.decoders, self.offsets = [], [], []
-        for bucket, pair, offset in zip(layout.buckets, weights, offsets, strict=True):
-            encoder, decoder = pair.view(2, -1, bucket.n_units, bucket.n_features)
-            self.encoders.append(encoder)
-            self.decoders.append(decoder)
-            self.offsets.append(offset.view(-1, 1, bucket.n_features))
+        self.output_weights = self.span("decode", "offset")
 
     def __getitem__(self, name: str) -> Tensor:
         return self._vectors[name]
 
-    def forward(self, inputs: Sequence[Tensor], momentum: float | None = None) -> list[Activation]:
-        """Return the layers of `NORMS`.
+    def span(self, first: str, last: str) -> Tensor:
+        """Return the vectors from `first` to `last` as one."""
+        start, end = (self[name].storage_offset() for name in (first, last))
+        return self.parameters.as_strided([end - start + len(self[last])], [1], start)
+
+    def forward(self, table: Tensor, momentum: float | None = None) -> list[Activation]:
+        """Return the layers of `NORMS` for a table of samples, without dropout.
 
         With a `momentum`, normalise by the batch and move the running statistics that far towards
         it. Without, normalise by the running statistics.
         """
-        layout = self.layout
-        hidden = self._activate("hidden", layout.project(self.encoders, inputs), momentum)
-        score = self._activate("score", layout.to_models(hidden.output * self["merge"]), momentum)
-        spread = layout.to_units(score.output).mul_(self["spread"])
+        return self.layers(self.layout.table_inputs.times(self["encode"], table), momentum)
+
+    def layers(self, encoded: Tensor, momentum: float | None) -> list[Activation]:
+        """Go on as `forward` does from the first layer's products."""
+        layout, hidden = self.layout, self._activate("hidden", encoded, momentum)
+        merged = layout.model_units.times(self["merge"], hidden.output)
+        score = self._activate("score", merged, momentum)
+        spread = layout.unit_models.times(self["spread"], score.output)
         return [hidden, score, self._activate("mirror", spread, momentum)]
 
-    def residuals(self, mirror: Sequence[Tensor], target: Batch) -> list[Tensor]:
-        """Return each bucket's reconstruction less its values, and 0 in the gaps."""
-        residuals = []
-        layers = zip(mirror, self.decoders, self.offsets, *target, strict=True)
-        for part, decoder, offset, values, observed in layers:
-            residual = torch.sub(offset, values).baddbmm_(part, decoder)
-            residuals.append(residual if observed is None else residual.mul_(observed))
+    def with_ones(self, mirror: Tensor) -> Tensor:
+        """Return the mirror layer and the units that the offsets belong to."""
+        n_blocks = self.layout.n_models * self.layout.n_assays
+        return torch.constant_pad_nd(mirror, (0, 0, 0, n_blocks), 1.0)
+
+    def residuals(self, units: Tensor, values: Tensor, table: Tensor) -> Tensor:
+        """Return the reconstruction from `units` less the `values` of `table`, and 0 in gaps."""
+        weights = self.output_weights.index_select(0, self.layout.by_feature)
+        residuals = self.layout.feature_units.times(weights, units).sub_(values)
+        for mask in self.layout.masks:
+            residuals.mul_(table.index_select(0, mask))
         return residuals
 
-    def squared_errors(self, batch: Batch, n_assays: int) -> Tensor:
+    def squared_errors(self, table: Tensor) -> Tensor:
         """Return the sums of squared residuals without dropout, shape ``(n_models, n_assays)``."""
-        mirror = self.layout.by_bucket(self.forward(batch.values)[-1].output)
-        return total_squares(self.layout, self.residuals(mirror, batch), n_assays)
+        units = self.with_ones(self.forward(table)[-1].output)
+        return self.layout.total_squares(self.residuals(units, self.layout.values(table), table))
 
     def _activate(self, norm: str, source: Tensor, momentum: float | None) -> Activation:
-        # tanh x = 2 sigmoid(2x) − 1, and torch's sigmoid is ten times as fast as its tanh on a CPU.
+        # tanh x = 2 sigmoid(2x) − 1, and torch's sigmoid is much faster than its tanh on a CPU.
+        source, training = source.unsqueeze(0), momentum is not None
         gain, shift, mean, variance = self._norms[norm]
         output, mean, inverse_sd = torch.native_batch_norm(
-            source, gain, shift, mean, variance, momentum is not None, momentum or 0.0, EPSILON
+            source, gain, shift, mean, variance, training, momentum or 0.0, EPSILON
         )
         output = output.add_(output).sigmoid_()
-        return Activation(output.add_(output).sub_(_ONE), source, mean, inverse_sd)
-
-
-def total_squares(layout: Layout, blocks: Sequence[Tensor], n_assays: int) -> Tensor:
-    """Return the sum of squares in each block, shape ``(n_models, n_assays)``."""
-    norms = blocks[0].new_zeros(layout.n_models, n_assays)
-    norms[layout.blocks] = torch.cat([torch.linalg.vector_norm(x, dim=(1, 2)) for x in blocks])
-    return norms.square_()
+        return Activation(output.add_(output).sub_(_ONE).squeeze(0), source, mean, inverse_sd)
 
 
 class Loss(NamedTuple):
@@ -259,14 +259,17 @@ class Loss(NamedTuple):
     assay_weights
         Shape ``(n_models, n_assays)``.
     lasso
-        λα/2, shape ``(n_models, 1)``.
+        λα/2.
     group
         λ(1 − α)/2 times the root of each assay's number of weights, as `assay_weights`.
+    keep
+        The probability that dropout keeps an input.
     """
 
-    assay_weights: Tensor
-    lasso: Tensor
-    group: Tensor
+    assay_weights: np.ndarray
+    lasso: np.ndarray
+    group: np.ndarray
+    keep: np.ndarray
 
 
 class Gradient:
@@ -278,54 +281,75 @@ class Gradient:
     def __init__(
         self, stack: AutoencoderStack, loss: Loss, batch_size: int, *, squared_groups: bool = False
     ) -> None:
-        layout = stack.layout
-        self.stack, self.out, self._squared_groups = stack, AutoencoderStack(layout), squared_groups
-        self._weights = layout.per_bucket(loss.assay_weights / batch_size)
-        self._groups = torch.cat(layout.per_bucket(loss.group))
-        self._pulls = 2 * self._groups
-        self._pull_parts = self._pulls.split([len(bucket.models) for bucket in layout.buckets])
-        n_penalised = len(stack.parameters) - layout.rows[-1][0] + 2 * len(layout.units)
-        lasso = loss.lasso[:, 0].cpu().numpy()[layout.row_models].repeat(layout.row_lengths)
-        self._lasso = layout.tensor(lasso[:n_penalised])
-        self._signs = torch.empty_like(self._lasso)
-        self._penalised = stack.parameters[:n_penalised], self.out.parameters[:n_penalised]
+        layout, out = stack.layout, AutoencoderStack(stack.layout)
+        self.stack, self.out, self._squared_groups = stack, out, squared_groups
+        n_features, n_units = len(layout.feature_blocks), len(layout.unit_blocks)
+        self._encode = layout.inputs.matrix(out["encode"], n_features)
+        self._merge = layout.model_units.matrix(out["merge"], n_units)
+        self._spread = layout.model_units.matrix(out["spread"], n_units)
+        self._decode = layout.outputs.matrix(out.output_weights, n_features)
+        self._norms = out.span("hidden_gain", "mirror_shift")
 
-    def compute(self, inputs: Sequence[Tensor], batch: Batch, target: Target | None = None) -> None:
-        """Take one training batch: its `inputs` after dropout, its values and its outcome."""
-        stack, out, layout = self.stack, self.out, self.stack.layout
-        hidden, score, mirror = stack.forward(inputs, momentum=0.1)
-        parts = layout.by_bucket(mirror.output)
-        errors = stack.residuals(parts, batch)
-        torch._foreach_mul_(errors, self._weights)
-        for part, error, decoder, offset in zip(
-            parts, errors, out.decoders, out.offsets, strict=True
-        ):
-            torch.bmm(part.mT, error, out=decoder)
-            torch.sum(error, 1, keepdim=True, out=offset)
+        weights = loss.assay_weights.reshape(-1, 1) / batch_size
+        self._weights = layout.tensor(np.vstack([weights[layout.unit_blocks], weights]))
+        self._unit_weights = self._weights[:n_units]
+        self._drop = layout.tensor(1 - loss.keep[layout.vectors["offset"], None])
+        self._unit_keep = layout.tensor(loss.keep[layout.vectors["merge"], None])
+        widths = layout.shapes[..., 0].ravel()
+        assays = layout.feature_blocks % layout.n_assays
+        self._noise_rows = layout.indices(_ranges(0 * widths, widths) * layout.n_assays + assays)
 
-        upstream = self._backward("mirror", mirror, layout.project(stack.decoders, errors))
-        torch.sum(layout.to_units(score.output).mul_(upstream), 0, out=out["spread"])
-        upstream = layout.to_models(upstream.mul_(stack["spread"]))
-        if target is not None:
-            upstream += self._supervise(score.output, target)
-        upstream = layout.to_units(self._backward("score", score, upstream))
-        torch.sum(upstream * hidden.output, 0, out=out["merge"])
-        upstream = self._backward("hidden", hidden, upstream.mul_(stack["merge"]))
-        for part, x, encoder in zip(layout.by_bucket(upstream), inputs, out.encoders, strict=True):
-            torch.bmm(part.mT, x, out=encoder)
+        self._penalised = stack.span("encode", "decode"), out.span("encode", "decode")
+        self._lasso = layout.tensor(loss.lasso.take(layout.owners[: len(self._penalised[0])]))
+        self._groups = layout.tensor(loss.group.ravel())
+        self._blocks, sizes = layout.indices(layout.weight_blocks), layout.shapes.prod(axis=2)
+        self._block_weights = layout.links(sizes.ravel(), np.arange(sizes.sum()))
+
+    def compute(self, table: Tensor, noise: Tensor, target: Target | None = None) -> None:
+        """Take one training batch: its table of samples, uniform `noise`, and its outcome.
+
+        A block's feature i in assay j is dropped where row ``i * n_assays + j`` of `noise` is at
+        most 1 − keep. So a model's dropout does not depend on its stack.
+        """
+        stack, layout, aten = self.stack, self.stack.layout, torch.ops.aten
         self._penalise()
+        values = layout.values(table)
+        draws = noise.index_select(0, self._noise_rows).sub_(self._drop)
+        inputs = aten.threshold_backward.grad_input(values, draws, 0, grad_input=draws)
+        encoded = layout.inputs.times(stack["encode"], inputs).div_(self._unit_keep)
+        hidden, score, mirror = stack.layers(encoded, momentum=0.1)
+        units = stack.with_ones(mirror.output)
+        errors = stack.residuals(units, values, table)
+
+        _add_products(self._decode, units.mul_(self._weights), errors)
+        upstream = layout.inputs.times(stack["decode"], errors).mul_(self._unit_weights)
+        upstream, *of_mirror = self._backward("mirror", mirror, upstream)
+        _add_products(self._spread, score.output, upstream)
+        upstream = layout.model_units.times(stack["spread"], upstream)
+        if target is not None:
+            upstream += self._supervise(score.output.T, target).T
+        upstream, *of_score = self._backward("score", score, upstream)
+        _add_products(self._merge, upstream, hidden.output)
+        upstream = layout.unit_models.times(stack["merge"], upstream)
+        upstream, *of_hidden = self._backward("hidden", hidden, upstream)
+        _add_products(self._encode, upstream.div_(self._unit_keep), inputs)
+        gains, shifts = zip(of_hidden, of_score, of_mirror, strict=True)
+        torch.cat(gains + shifts, out=self._norms)
 
     def _penalise(self) -> None:
-        if not self._squared_groups:
-            for encoder, pull in zip(self.stack.encoders, self._pull_parts, strict=True):
-                torch.linalg.vector_norm(encoder, dim=(1, 2), keepdim=True, out=pull)
-            torch.div(self._groups, self._pulls.clamp_min_(1e-12), out=self._pulls)
-        torch._foreach_addcmul_(self.out.encoders, self.stack.encoders, self._pull_parts)
-        weights, gradient = self._penalised
-        gradient.addcmul_(torch.sign(weights, out=self._signs), self._lasso)
+        """Start the gradient of every layer at that of its penalty."""
+        encode, (weights, gradient) = self.stack["encode"], self._penalised
+        torch.sign(weights, out=gradient).mul_(self._lasso)
+        self.out["offset"].zero_()
+        if self._squared_groups:
+            pulls = 2 * self._groups
+        else:
+            squares = self._block_weights.times(encode, encode.unsqueeze(1)).squeeze(1)
+            pulls = squares.clamp_min_(1e-24).rsqrt_().mul_(self._groups)
+        self.out["encode"].addcmul_(encode, pulls.index_select(0, self._blocks))
 
     def _supervise(self, scores: Tensor, target: Target) -> Tensor:
-        """Write the head's gradient, and return that of the scores."""
+        """Write the head's gradient, and return that of the `scores`, ``(n, n_models)``."""
         shape, scores = (-1, scores.shape[1]), scores[:, None]
         head = self.stack["head"].view(shape)
         logits = torch.addcmul(self.stack["intercept"].view(shape), scores, head)
@@ -334,10 +358,10 @@ class Gradient:
         torch.sum(upstream, 0, out=self.out["intercept"].view(shape))
         return (upstream * head).sum(1)
 
-    def _backward(self, norm: str, layer: Activation, upstream: Tensor) -> Tensor:
-        """Write the gradients of a layer's gain and shift, and return that of its input."""
+    def _backward(self, norm: str, layer: Activation, upstream: Tensor) -> tuple[Tensor, ...]:
+        """Return the gradients of a layer's input, gain and shift."""
         source, gain, shift = torch.ops.aten.native_batch_norm_backward.default(
-            torch.ops.aten.tanh_backward.default(upstream, layer.output),
+            torch.ops.aten.tanh_backward.default(upstream, layer.output).unsqueeze(0),
             layer.source,
             self.stack[f"{norm}_gain"],
             None,
@@ -348,6 +372,4 @@ class Gradient:
             EPSILON,
             [True, True, True],
         )
-        self.out[f"{norm}_gain"].copy_(gain)
-        self.out[f"{norm}_shift"].copy_(shift)
-        return source
+        return source.squeeze(0), gain, shift

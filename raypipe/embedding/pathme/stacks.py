@@ -1,8 +1,4 @@
-"""What one autoencoder fit is, and how fits are cut into stacks that train together.
-
-A block is one model's two layers for one assay. Blocks are padded to the shape of their bucket, so
-a model that is wide in one assay pads nothing in the others.
-"""
+"""What one autoencoder fit is, and how fits are cut into stacks that train together."""
 
 import math
 from collections import defaultdict
@@ -18,11 +14,10 @@ OPTIMISERS = ("momentum", "rmsprop", "adam", "nadam")
 _LEAST_PATIENCE = 5
 
 # Nanoseconds in one training step, measured on a CPU.
-_STACK, _BUCKET, _BLOCK = 200_000, 30_000, 500
-_WEIGHT, _WEIGHT_PER_SAMPLE, _FEATURE_PER_SAMPLE, _UNIT_PER_SAMPLE = 3.0, 0.15, 1.0, 8.0
+_STACK, _WEIGHT, _UNIT = 300_000, 16.0, 100.0
+_WEIGHT_PER_SAMPLE, _FEATURE_PER_SAMPLE, _UNIT_PER_SAMPLE = 0.1, 1.3, 10.0
 _LEAST_STEP, _MOST_STEP, _STACKS_WANTED = 1_200_000, 3_000_000, 8
-# On a GPU a step costs kernel launches, hardly arithmetic. These two factors are estimates.
-_GPU_BUCKET_FACTOR, _GPU_MEMORY_FACTOR = 100, 8
+_GPU_MEMORY_FACTOR = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,17 @@ class Hyperparameters:
     lasso_share: float
 
 
+class Race(NamedTuple):
+    """The folds of one `trial` of a search, whose mean error is of use only below `bar`.
+
+    They lose once that mean would not reach the bar by their last epoch, even if it kept the pace
+    of the last `Training.patience` epochs.
+    """
+
+    trial: int
+    bar: float
+
+
 @dataclass(frozen=True)
 class Job:
     """One autoencoder to fit.
@@ -60,6 +66,8 @@ class Job:
         The rows that it learns from, and those whose error decides when it stops.
     seed
         Of its starting weights.
+    race
+        If set, the fit stops once the race is lost.
     """
 
     features: tuple[np.ndarray, ...]
@@ -68,6 +76,7 @@ class Job:
     settings: Hyperparameters
     max_epochs: int
     seed: int
+    race: Race | None = None
 
     @property
     def batch_size(self) -> int:
@@ -91,6 +100,8 @@ class Training:
     patience_steps
         If set, patience also ends after this many steps, but not before five epochs. An epoch of
         small batches has many steps.
+    max_steps
+        If set, training ends with the epoch that reaches this many steps.
     epoch_samples
         If set, an epoch draws at most this many samples.
     principal_start
@@ -107,6 +118,7 @@ class Training:
     patience: int = 20
     min_gain: float = 0.0
     patience_steps: int | None = None
+    max_steps: int | None = None
     epoch_samples: int | None = None
     principal_start: bool = False
     squared_groups: bool = False
@@ -117,6 +129,12 @@ class Training:
         n_train = len(job.train)
         return max(1, min(n_train, self.epoch_samples or n_train) // job.batch_size)
 
+    def epochs_of(self, job: Job) -> int:
+        """Return the most epochs that a job may take."""
+        if self.max_steps is None:
+            return job.max_epochs
+        return min(job.max_epochs, math.ceil(self.max_steps / self.steps_per_epoch(job)))
+
     def patience_of(self, job: Job) -> int:
         """Return a job's patience in epochs."""
         if self.patience_steps is None:
@@ -125,101 +143,57 @@ class Training:
         return min(self.patience, max(epochs, _LEAST_PATIENCE))
 
 
-class Bucket(NamedTuple):
-    """The blocks of one `assay` of some `models`, which rise, with their padded shape."""
-
-    assay: int
-    models: np.ndarray
-    n_features: int
-    n_units: int
+def shapes_of(jobs: Sequence[Job]) -> np.ndarray:
+    """Return each job's features and hidden units by assay, shape ``(n_jobs, n_assays, 2)``."""
+    widths = np.array([list(map(len, job.features)) for job in jobs])
+    return np.stack([widths, (widths > 0) * [job.settings.units for job in jobs]], axis=2)
 
 
-def plan_buckets(jobs: Sequence[Job], device: str = "cpu") -> list[Bucket]:
-    """Return the buckets of one stack."""
-    return _buckets(_shapes(jobs), jobs[0].batch_size, device)
+def teams_of(jobs: Sequence[Job]) -> np.ndarray:
+    """Number the jobs from 0 in order, with one number for all that share a race."""
+    numbers: dict[Race | int, int] = {}
+    return np.array([numbers.setdefault(job.race or i, len(numbers)) for i, job in enumerate(jobs)])
 
 
 def plan_stacks(jobs: Sequence[Job], memory_bytes: int, device: str = "cpu") -> list[list[int]]:
-    """Group the positions of `jobs` into stacks of similar models that fit in memory.
+    """Group the positions of `jobs` into stacks of one batch size that fit in memory.
 
     On a CPU, a stack is small enough for the cache and, where its fixed costs allow, for several
     workers to share the jobs. On a GPU only memory cuts it, and it may take more. The slowest
-    comes first, so that no worker is left with it at the end.
+    comes first, so that no worker is left with it at the end. The jobs of a race stay together.
     """
     on_gpu = device != "cpu"
     memory_bytes *= _GPU_MEMORY_FACTOR if on_gpu else 1
-    alike: dict[tuple[int, int, int], list[int]] = defaultdict(list)
-    for position, job in enumerate(jobs):
-        alike[job.batch_size, len(job.train), len(job.monitor)].append(position)
-    shapes, batch_sizes = _shapes(jobs), np.array([job.batch_size for job in jobs])
-    costs = (_cost(shapes, batch_sizes[:, None]) * (shapes[..., 0] > 0)).sum(axis=1)
+    teams, shapes = teams_of(jobs), shapes_of(jobs)
+    alike: dict[tuple[int, int, int], set[int]] = defaultdict(set)
+    for team, job in zip(teams, jobs, strict=True):
+        alike[job.batch_size, len(job.train), len(job.monitor)].add(team)
+    (features, units), weights = shapes.sum(axis=1).T, shapes.prod(axis=2).sum(axis=1)
+    costs = _WEIGHT_PER_SAMPLE * weights + _FEATURE_PER_SAMPLE * features + _UNIT_PER_SAMPLE * units
+    costs = costs * [job.batch_size for job in jobs] + _WEIGHT * weights + _UNIT * units
     times = costs * [len(job.train) * max(job.max_epochs, 1) / job.batch_size for job in jobs]
+    costs, times, sizes = (
+        np.bincount(teams, of_jobs) for of_jobs in (costs, times, job_bytes(jobs))
+    )
 
-    def within_memory(members: np.ndarray, batch_size: int, n_rows: int) -> list[np.ndarray]:
-        needed = stack_bytes(_buckets(shapes[members], batch_size, device), n_rows)
-        if needed <= memory_bytes or len(members) == 1:
-            return [members]
-        parts = np.array_split(members, min(len(members), math.ceil(needed / memory_bytes)))
-        return [stack for part in parts for stack in within_memory(part, batch_size, n_rows)]
+    def within_memory(members: np.ndarray) -> list[np.ndarray]:
+        count = min(len(members), math.ceil(sizes[members].sum() / memory_bytes))
+        parts = np.array_split(members, count)
+        return parts if count == 1 else [stack for part in parts for stack in within_memory(part)]
 
     stacks = []
-    for (batch_size, *rows), positions in alike.items():
-        members = np.array(positions)[np.argsort(costs[positions], kind="stable")]
+    for members in (np.array(sorted(members)) for members in alike.values()):
         running = costs[members].cumsum()
         shared = min(_STACKS_WANTED * times[members].sum() / times.sum(), running[-1] / _LEAST_STEP)
         count = 1 if on_gpu else max(round(shared), math.ceil(running[-1] / _MOST_STEP))
         cuts = np.searchsorted(running, running[-1] * np.arange(1, count) / count)
         for part in np.split(members, np.unique(cuts[cuts > 0])):
-            stacks += within_memory(part, batch_size, sum(rows))
+            stacks += within_memory(part)
     stacks.sort(key=lambda stack: -times[stack].sum() * (1 + _STACK / costs[stack].sum()))
-    return [stack.tolist() for stack in stacks]
+    return [np.flatnonzero(np.isin(teams, stack)).tolist() for stack in stacks]
 
 
-def stack_bytes(buckets: Sequence[Bucket], n_rows: int) -> int:
-    """Return the memory that training needs, for models that each read `n_rows` samples."""
-    return 4 * sum(
-        len(models) * (24 * features * units + n_rows * (4 * features + 8 * units))
-        for _, models, features, units in buckets
-    )
-
-
-def _shapes(jobs: Sequence[Job]) -> np.ndarray:
-    """Return the features and the units of every block, shape ``(n_jobs, n_assays, 2)``."""
-    widths = [list(map(len, job.features)) for job in jobs]
-    return np.stack([widths, [job.settings.units for job in jobs]], axis=2)
-
-
-def _cost(shapes: np.ndarray, batch_size: int | np.ndarray) -> np.ndarray:
-    features, units = shapes[..., 0], shapes[..., 1]
-    per_sample = features * (_FEATURE_PER_SAMPLE + _WEIGHT_PER_SAMPLE * units)
-    return (
-        _BLOCK + _WEIGHT * features * units + batch_size * (per_sample + _UNIT_PER_SAMPLE * units)
-    )
-
-
-def _buckets(shapes: np.ndarray, batch_size: int, device: str) -> list[Bucket]:
-    overhead = _BUCKET * (1 if device == "cpu" else _GPU_BUCKET_FACTOR)
-    return [
-        Bucket(assay, np.sort(models), *blocks[models].max(axis=0).tolist())
-        for assay, blocks in enumerate(shapes.swapaxes(0, 1))
-        if blocks.any()
-        for models in _split(blocks, np.flatnonzero(blocks[:, 0]), batch_size, overhead)
-    ]
-
-
-def _split(
-    blocks: np.ndarray, models: np.ndarray, batch_size: int, overhead: float
-) -> list[np.ndarray]:
-    """Cut by features, units or weights while that saves more than a bucket's `overhead`."""
-    shapes, counts = blocks[models], np.arange(1, len(models) + 1)
-    orders = models[np.argsort([*shapes.T, shapes.prod(axis=1)], axis=1, kind="stable")]
-    small, large = (
-        _cost(np.maximum.accumulate(blocks[order], axis=1), batch_size) * counts
-        for order in (orders, orders[:, ::-1])
-    )
-    savings = small[:, -1:] - small[:, :-1] - large[:, -2::-1]
-    if savings.max(initial=0) < overhead:
-        return [models]
-    key, last = np.unravel_index(savings.argmax(), savings.shape)
-    halves = np.split(orders[key], [last + 1])
-    return [part for half in halves for part in _split(blocks, half, batch_size, overhead)]
+def job_bytes(jobs: Sequence[Job]) -> np.ndarray:
+    """Return the most memory that each job adds to a stack."""
+    shapes, n_rows = shapes_of(jobs), [len(job.train) + len(job.monitor) for job in jobs]
+    return 4 * (60 * shapes.prod(axis=2).sum(axis=1) + shapes.sum(axis=1) @ [3, 6] * n_rows)

@@ -26,7 +26,8 @@ from raypipe.stats.scaling import mean_and_sd
 from raypipe.stats.seeds import derive_seed, generator
 from raypipe.storage.records import Parts, Record, Stored
 
-_EPOCH_SAMPLES, _SEARCH_SAMPLES, _SEARCH_PATIENCE_STEPS = 512, 1000, 120
+_EPOCH_SAMPLES, _SEARCH_SAMPLES = 512, 1000
+_SEARCH_PATIENCE_STEPS, _SEARCH_STEPS = 120, 480
 
 _Answer = TypeVar("_Answer")
 
@@ -142,16 +143,29 @@ class PathwayData:
     def _shuffled(self) -> np.ndarray:
         return generator(self.settings.seed, "embed", "folds").permutation(len(self.values[0]))
 
-    def cross_validation(self, pathway: str, point: Point) -> list[Job]:
-        """Return one fit per fold. The folds are of one size, and spare samples always train."""
-        rows = self._shuffled[: None if self.settings.preset.published_pathme else _SEARCH_SAMPLES]
+    @cached_property
+    def folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each fold's training and held-out rows. All are of one size, and spare rows train."""
+        rows = self._shuffled
         n_folds = min(self.settings.pathme.folds, len(rows))
-        size, epochs = len(rows) // n_folds, budget(self.settings).max_epochs
+        size = len(rows) // n_folds
         folds = [slice(fold * size, (fold + 1) * size) for fold in range(n_folds)]
-        return [
-            self._job(pathway, point, np.delete(rows, fold), rows[fold], epochs, f"fold {i}")
-            for i, fold in enumerate(folds)
-        ]
+        return [(np.delete(rows, fold), rows[fold]) for fold in folds]
+
+    def for_search(self) -> "PathwayData":
+        """Return what the search uses: but for the paper's, fewer patients and steps."""
+        if self.settings.preset.published_pathme:
+            return replace(self, target=None)
+        rows = np.sort(self._shuffled[:_SEARCH_SAMPLES])
+        scale = max(budget(self.settings).max_epochs / PROTOCOLS["default"].pathme_epochs, 1)
+        steps = round(_SEARCH_STEPS * scale)
+        training = replace(self.training, patience_steps=_SEARCH_PATIENCE_STEPS, max_steps=steps)
+        return replace(self, values=[x[rows] for x in self.values], training=training, target=None)
+
+    def validation(self, pathway: str, point: Point, fold: int) -> Job:
+        """Return the fit that holds out one of the `folds`."""
+        epochs = budget(self.settings).max_epochs
+        return self._job(pathway, point, *self.folds[fold], epochs, f"fold {fold}")
 
     def final(self, pathway: str, point: Point) -> Job:
         """Return the fit to all samples, for as many ``epochs`` as helped held-out ones."""
@@ -259,9 +273,7 @@ def _spread(
 def _validate_stack(problem: PathwayData, jobs: list[Job], device: str) -> _Validated:
     from raypipe.embedding.pathme.training import train  # Only a worker imports torch.
 
-    steps = None if problem.settings.preset.published_pathme else _SEARCH_PATIENCE_STEPS
-    training = replace(problem.training, patience_steps=steps)
-    trained = train(problem.values, jobs, training, device, keep_weights=False)
+    trained = train(problem.values, jobs, problem.training, device, keep_weights=False)
     return _Validated(trained.errors, trained.epochs)
 
 

@@ -5,38 +5,38 @@ With m and v the running means of the gradient g and of g² + ε², all four are
     parameters −= rate (a m + b g) / √v
 
 and differ only in a, b and how fast v moves. The constants are those of `torch.optim`. It adds ε
-after the root, which matters only for gradients near 1e-8; under the root, ε keeps padding away
-from zero, where roots are slow.
+after the root, which matters only for gradients near 1e-8; under the root, ε keeps v away from
+zero, where roots are slow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raypipe.embedding.pathme.encoder import PathwayEncoder
+from raypipe.embedding.pathme.encoder import PackedEncoders, PathwayEncoder
 from raypipe.embedding.pathme.model import (
     EPSILON,
     NORM_PARTS,
     NORMS,
     AutoencoderStack,
-    Batch,
     Gradient,
     Layout,
     Loss,
-    total_squares,
 )
-from raypipe.embedding.pathme.stacks import OPTIMISERS, Bucket, Job, Training, plan_buckets
-from raypipe.embedding.targets import first_head
+from raypipe.embedding.pathme.stacks import OPTIMISERS, Job, Training, shapes_of, teams_of
+from raypipe.embedding.targets import Target, first_head
 from raypipe.stats.seeds import generator
 
 _SQUARE_RATES = (0.0, 0.01, 0.001, 0.001)  # Momentum keeps v at 1.
-_BLOCK = 64
+_BLOCK = 256
 _POWER_ITERATIONS = 30
-_RETIRE_SHARE = 0.15
+_RETIRE_SHARE = 0.2
+_NOISE_STARTS = 1 << 16
 
 
 class StackedOptimiser:
@@ -44,65 +44,44 @@ class StackedOptimiser:
 
     Parameters
     ----------
-    shapes, models
-        That vector as matrices whose every row belongs to one model, and the models of all rows.
+    owners
+        The model of each parameter.
     gradient
         Where the caller puts the gradient before each step, which uses it up.
     """
 
     def __init__(
-        self,
-        shapes: Sequence[tuple[int, int]],
-        models: np.ndarray,
-        names: Sequence[str],
-        rates: Sequence[float],
-        gradient: Tensor,
+        self, owners: np.ndarray, names: Sequence[str], rates: Sequence[float], gradient: Tensor
     ) -> None:
         kinds = np.array([OPTIMISERS.index(name) for name in names])
-        counts, lengths = np.array(shapes).T
-        square_rates = np.array(_SQUARE_RATES, np.float32)[kinds][models].repeat(
-            lengths.repeat(counts)
-        )
-        self._square_rates = torch.as_tensor(square_rates, device=gradient.device)
+        by_kind = (kinds == np.arange(len(OPTIMISERS))[:, None]) * np.array(rates)
+        table = np.vstack([by_kind, np.take(_SQUARE_RATES, kinds)]).astype(np.float32)
+        spread = torch.as_tensor(table.take(owners, axis=1), device=gradient.device)
+        self._rates, self._square_rates = spread[:-1], spread[-1]
         self.moments = torch.stack([torch.zeros_like(gradient), (self._square_rates == 0).float()])
         self._mean, self._square = self.moments
-        self.steps, self._gradient, self._scratch = 0, gradient, torch.empty_like(gradient)
-        self._floor, self._upcoming = gradient.new_tensor(1e-16), gradient.new_empty(0)
+        self._gradient, self._floor = gradient, gradient.new_tensor(1e-16)
+        self._a, self._b = self._ab = torch.empty_like(self.moments)
 
-        rates_by_kind = (kinds == np.arange(len(OPTIMISERS))[:, None]) * np.array(rates, np.float32)
-        self._rates = torch.as_tensor(rates_by_kind.take(models, axis=1), device=gradient.device)
-        self._ab = gradient.new_empty(2, len(models))
-        self._a, self._b = (row[:, None].split(counts.tolist()) for row in self._ab)
-        sizes = (counts * lengths).tolist()
-        self._gradients, self._means = (
-            [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
-            for flat in (gradient, self._mean)
-        )
-
-    def resume(self, moments: Tensor, steps: int) -> None:
-        """Go on from the state of another optimiser of the same parameters."""
-        self.moments.copy_(moments)
-        self.steps = steps
-
-    def step(self, parameters: Tensor) -> None:
-        """Update `parameters` in place."""
-        block, done = divmod(self.steps, _BLOCK)
-        if done == 0 or len(self._upcoming) == 0:
-            self._upcoming = self._rates.new_tensor(_coefficients(block))
-        torch.mm(self._upcoming[done], self._rates, out=self._ab)
-        gradient, scratch = self._gradient, self._scratch
-        self.steps += 1
+    def step(self, parameters: Tensor, coefficients: Tensor) -> None:
+        """Update `parameters` in place, with the next of the `schedule`."""
+        gradient, scratch = self._gradient, self._a
         self._mean.lerp_(gradient, 0.1)
         torch.addcmul(self._floor, gradient, gradient, out=scratch)
-        torch.rsqrt(self._square.lerp_(scratch, self._square_rates), out=scratch)
-        torch._foreach_mul_(self._gradients, self._b)
-        torch._foreach_addcmul_(self._gradients, self._means, self._a)
-        parameters.addcmul_(gradient, scratch, value=-1)
+        self._square.lerp_(scratch, self._square_rates)
+        torch.mm(coefficients, self._rates, out=self._ab)
+        gradient.mul_(self._b).addcmul_(self._mean, self._a)
+        parameters.addcmul_(gradient, torch.rsqrt(self._square, out=scratch), value=-1)
+
+
+def schedule(device: str) -> Iterator[Tensor]:
+    """Yield a and b of each of `OPTIMISERS` for every step, shape ``(2, 4)``."""
+    for block in count():
+        yield from torch.tensor(_coefficients(block), dtype=torch.float32, device=device)
 
 
 @cache
 def _coefficients(block: int) -> np.ndarray:
-    """Return a and b of each of `OPTIMISERS` for one block of steps, shape ``(_BLOCK, 2, 4)``."""
     steps = np.arange(1, (block + 1) * _BLOCK + 2)
     momenta = 0.9 * (1 - 0.5 * 0.96 ** (0.004 * steps))  # NAdam's schedule
     products = momenta.cumprod()
@@ -115,65 +94,87 @@ def _coefficients(block: int) -> np.ndarray:
         root * momenta[then] / (1 - products[then]),
     ]
     b = [0 * ones, ones, 0 * ones, root * (1 - momenta[now]) / (1 - products[now])]
-    return np.transpose([a, b], (2, 0, 1))
+    return np.transpose([a, b], (2, 0, 1)).copy()
 
 
-def layout_of(jobs: Sequence[Job], training: Training, device: str = "cpu") -> Layout:
-    """Return the layout of the stack that fits `jobs`."""
-    n_outputs = 0 if training.target is None else training.target.indicators.shape[1]
-    return Layout(plan_buckets(jobs, device), len(jobs), n_outputs, device)
+def gather(
+    values: Sequence[np.ndarray], jobs: Sequence[Job], training: Training, device: str = "cpu"
+) -> tuple[Layout, Tensor, Tensor]:
+    """Return the layout of `jobs`, and the tables of their training and their monitored samples.
 
-
-def gather(values: Sequence[np.ndarray], jobs: Sequence[Job], layout: Layout) -> list[Batch]:
-    """Return each job's training and monitoring samples, standardised by the former.
+    Both are standardised by the former and have 0 in the gaps. Jobs that take a feature from the
+    same samples share its row, and features with the same gaps share the row that marks them.
 
     Parameters
     ----------
     values
         Per assay, shape ``(n_samples, n_features)`` with NaN in the gaps.
     """
-    splits = [np.array([job.train for job in jobs]), np.array([job.monitor for job in jobs])]
-    batches = [Batch([], []), Batch([], [])]
-    for assay, models, width, _ in layout.buckets:
-        columns = np.full((len(models), width), -1)
-        for row, model in zip(columns, models, strict=True):
-            row[: len(jobs[model].features[assay])] = jobs[model].features[assay]
-        used, inverse = np.unique(columns, return_inverse=True)
-        source = np.where(used < 0, 0, values[assay][:, used]).astype(np.float32, copy=False)
-        whole = layout.tensor(source.T[inverse]).mT
-        train, monitor = (
-            whole.gather(1, layout.tensor(rows[models])[:, :, None].expand(-1, -1, width))
-            for rows in splits
-        )
-        gaps = bool(np.isnan(source).any())
-        masks = [(block == block).float() if gaps else None for block in (train, monitor)]
-        count = train.shape[1] if masks[0] is None else masks[0].sum(1, keepdim=True).clamp_min(1)
-        mean = train.nan_to_num_().sum(1, keepdim=True) / count
-        for batch, block, mask in zip(batches, (train, monitor.nan_to_num_()), masks, strict=True):
-            batch.values.append(block.sub_(mean) if mask is None else block.sub_(mean).mul_(mask))
-            batch.observed.append(mask)
-        sd = (train.square().sum(1, keepdim=True) / count).sqrt_()
-        # A feature that is constant in the training rows says nothing there or elsewhere.
-        torch._foreach_mul_([train, monitor], [torch.where(sd > 1e-4, 1 / sd, 0)] * 2)
-    return batches
+    splits: dict[bytes, tuple[int, Job]] = {}
+    keys = (job.train.tobytes() + job.monitor.tobytes() for job in jobs)
+    numbers = [
+        splits.setdefault(key, (len(splits), job))[0] for key, job in zip(keys, jobs, strict=True)
+    ]
+    shapes, n_train = shapes_of(jobs), len(jobs[0].train)
+    groups = np.add.outer(np.multiply(numbers, len(values)), range(len(values)))
+    widest = max(assay.shape[1] for assay in values)
+    columns = np.concatenate([columns for job in jobs for columns in job.features])
+    codes = groups.ravel().repeat(shapes[..., 0].ravel()) * widest + columns.astype(int)
+    used, sources = np.unique(codes, return_inverse=True)
+    cuts = np.searchsorted(used, widest * np.arange(1, len(splits) * len(values)))
+    parts = iter(np.split(used % widest, cuts))
+    table = np.vstack(
+        [
+            assay.take(next(parts), axis=1).take(np.append(job.train, job.monitor), axis=0).T
+            for _, job in splits.values()
+            for assay in values
+        ],
+        dtype=np.float32,
+    )
+    table = np.ascontiguousarray(table)
+    seen, reads = ~np.isnan(table), sources[None]
+    masks, counts = np.empty((0, table.shape[1]), np.float32), np.float32(n_train)
+    if not seen.all():
+        packed = np.packbits(seen, axis=1)
+        patterns = packed.view(f"V{packed.shape[1]}").ravel()
+        _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
+        masks, reads = seen[first].astype(np.float32), [sources, len(table) + pattern[sources]]
+        counts = masks[:, :n_train].sum(axis=1).clip(min=1)[pattern]
+        table[~seen] = 0
+    train = table[:, :n_train]
+    table -= (train.sum(axis=1) / counts)[:, None]
+    table *= seen
+    sd = np.sqrt(np.einsum("ij,ij->i", train, train) / counts)
+    # A feature that is constant in the training rows says nothing there or elsewhere.
+    table *= ((sd > 1e-4) / sd.clip(min=1e-4))[:, None]
+    n_outputs = 0 if training.target is None else training.target.indicators.shape[1]
+    layout = Layout(shapes, np.array(reads), n_outputs, device)
+    first_part, second_part = (
+        layout.tensor(np.vstack([table[:, part], masks[:, part]]))
+        for part in (slice(n_train), slice(n_train, None))
+    )
+    return layout, first_part, second_part
 
 
-def loss_of(jobs: Sequence[Job], layout: Layout, train: Batch, training: Training) -> Loss:
+def _table_squares(layout: Layout, table: Tensor) -> Tensor:
+    """Return each block's sum of squared values, shape ``(n_models, n_assays)``."""
+    return layout.total_squares(layout.values(torch.linalg.vector_norm(table, dim=1)[:, None]))
+
+
+def loss_of(jobs: Sequence[Job], layout: Layout, train: Tensor, training: Training) -> Loss:
     """Return the coefficients of each job's loss, in which the mean has an error of 1."""
-    new = train.values[0].new_tensor
-    weights = new(training.assay_weights)
-    squares = total_squares(layout, train.values, len(weights))
-    variance = (squares * weights).sum(1, keepdim=True) / len(jobs[0].train)
-    penalty = new([[job.settings.penalty / 2] for job in jobs])
-    share = new([[job.settings.lasso_share] for job in jobs])
-    sizes = new([[len(f) for f in job.features] for job in jobs])
-    sizes *= new([job.settings.units for job in jobs])
-    weights = torch.where(variance > 0, weights / variance, 0)
-    return Loss(weights, penalty * share, penalty * (1 - share) * sizes.sqrt())
+    weights = np.array(training.assay_weights)
+    variance = (_table_squares(layout, train).cpu().numpy() @ weights)[:, None] / train.shape[1]
+    penalty, share, keep = np.transpose(
+        [(s.penalty / 2, s.lasso_share, s.keep) for s in (job.settings for job in jobs)]
+    )
+    weights = weights * (variance > 0) / variance.clip(min=1e-30)
+    group = (penalty * (1 - share))[:, None] * np.sqrt(layout.shapes.prod(axis=2))
+    return Loss(*(term.astype(np.float32) for term in (weights, penalty * share, group, keep)))
 
 
 def start(
-    jobs: Sequence[Job], layout: Layout, train: Batch, loss: Loss, training: Training
+    jobs: Sequence[Job], layout: Layout, train: Tensor, loss: Loss, training: Training
 ) -> AutoencoderStack:
     """Return the untrained stack, with its running statistics set from the training samples."""
     stack = _random(jobs, layout)
@@ -181,103 +182,90 @@ def start(
     if training.principal_start:
         outcome = None if target is None else layout.tensor(target.pull())
         _aim_encoder(stack, train, loss, outcome)
-    _, score, mirror = stack.forward(train.values, momentum=1)
+    _, score, mirror = stack.forward(train, momentum=1)
     if training.principal_start:
         _regress_decoder(stack, mirror.output, train)
     if target is not None:
-        for name, part in zip(("head", "intercept"), first_head(score.output, target), strict=True):
-            stack[name].copy_(part.flatten())
+        stack["head"][:], stack["intercept"][:] = map(
+            torch.ravel, first_head(score.output.T, target)
+        )
     return stack
 
 
 def _random(jobs: Sequence[Job], layout: Layout) -> AutoencoderStack:
-    """Draw weights as `torch.nn.Linear` does, from each job's seed and its unpadded shape."""
-    stack = AutoencoderStack(layout, torch.zeros(int(layout.row_lengths.sum())))
-    merge, spread = stack["merge"].numpy(), stack["spread"].numpy()
-    generators, first = [np.random.default_rng(job.seed) for job in jobs], 0
-    for bucket, *layers in zip(layout.buckets, stack.encoders, stack.decoders, strict=True):
-        for model, encode, decode in zip(bucket.models, *(w.numpy() for w in layers), strict=True):
-            units = jobs[model].settings.units
-            h, p = units[bucket.assay], len(jobs[model].features[bucket.assay])
-            draws = generators[model].uniform(-1, 1, 2 * h * (p + 1))
-            encode[:h, :p] = draws[: h * p].reshape(h, p) / p**0.5
-            decode[:h, :p] = draws[h * p : -2 * h].reshape(h, p) / h**0.5
-            merge[first : first + h] = draws[-2 * h : -h] / sum(units) ** 0.5
-            spread[first : first + h] = draws[-h:]
-            first += bucket.n_units
-    for norm in NORMS:
-        stack[f"{norm}_gain"].fill_(1)
-    return AutoencoderStack(layout, stack.parameters.to(layout.device))
+    """Draw weights as `torch.nn.Linear` does, from each job's own seed."""
+    stack, (widths, units) = AutoencoderStack(layout), np.moveaxis(layout.shapes, 2, 0)
+    counts = np.stack([widths * units, widths * units, units, units], axis=2)
+    pairs = zip(jobs, counts.sum(axis=(1, 2)), strict=True)
+    draws = np.concatenate([np.random.default_rng(job.seed).uniform(-1, 1, n) for job, n in pairs])
+    layers = np.tile(np.arange(4), widths.size).repeat(counts.ravel())
+    inputs = {
+        "encode": widths.take(layout.weight_blocks),
+        "decode": units.take(layout.weight_blocks),
+        "merge": units.sum(axis=1)[layout.vectors["merge"]],
+        "spread": 1,
+    }
+    for layer, (name, n_inputs) in enumerate(inputs.items()):
+        stack[name].copy_(torch.from_numpy(draws[layers == layer] / np.sqrt(n_inputs)))
+    stack.span("hidden_gain", "mirror_gain").fill_(1)
+    return stack
 
 
 def _principal_axes(
-    layout: Layout, blocks: Sequence[Tensor], weights: Sequence[Tensor], outcome: Tensor | None
-) -> list[Tensor]:
-    """Return each block's part of its model's first principal axis, ``(n_blocks, 1, n_features)``.
+    layout: Layout, train: Tensor, weights: Tensor, outcome: Tensor | None
+) -> Tensor:
+    """Return each feature's place on its model's first principal axis, given their `weights`.
 
     With the `Target.pull` of an `outcome`, variance along it counts more.
     """
-    models, _ = layout.blocks
-    order = models.argsort(stable=True)
-    starts = torch.searchsorted(models[order], torch.arange(layout.n_models, device=layout.device))
-    sizes, scale = list(map(len, layout.models)), torch.cat(list(weights))[:, 0]
-
-    def by_model(parts: list[Tensor]) -> Tensor:
-        return torch.embedding_bag(torch.cat(parts)[:, 0].mul_(scale), order, starts)[0]
-
-    def axes_of(scores: Tensor) -> list[Tensor]:
-        parts = scores.index_select(0, models)[:, None].split(sizes)
-        return [torch.bmm(part, x) for part, x in zip(parts, blocks, strict=True)]
-
-    lengths = by_model([torch.linalg.vector_norm(x, dim=2).square_()[:, None] for x in blocks])
-    axes = axes_of(torch.zeros_like(lengths).scatter_(1, lengths.argmax(1, keepdim=True), 1))
+    features = layout.links(layout.shapes[..., 0].sum(axis=1), layout.reads[0])
+    lengths = features.times(weights, train.square())
+    scores = torch.zeros_like(lengths).scatter_(1, lengths.argmax(1, keepdim=True), 1)
     for _ in range(_POWER_ITERATIONS):
-        scores = by_model([torch.bmm(axis, x.mT) for axis, x in zip(axes, blocks, strict=True)])
+        scores = features.times(features.products(scores, train).mul_(weights), train)
         if outcome is not None:
             scores += (scores @ outcome) @ outcome.T
-        axes = axes_of(torch.nn.functional.normalize(scores, dim=1))
-    return axes
+        scores = torch.nn.functional.normalize(scores, dim=1)
+    return features.products(scores, train)
 
 
-def _aim_encoder(stack: AutoencoderStack, train: Batch, loss: Loss, outcome: Tensor | None) -> None:
+def _aim_encoder(
+    stack: AutoencoderStack, train: Tensor, loss: Loss, outcome: Tensor | None
+) -> None:
     """Make the score close to the first principal component of the weighted assays."""
-    layout, weights = stack.layout, stack.layout.per_bucket(loss.assay_weights)
-    axes = _principal_axes(layout, train.values, weights, outcome)
+    layout = stack.layout
+    weights = layout.tensor(loss.assay_weights.take(layout.feature_blocks))
+    axes = _principal_axes(layout, train, weights, outcome)
     # Units that differ a little, in direction and in where they bend, can learn different things.
     stack["hidden_shift"].copy_(stack["spread"] / 4)
     stack["mirror_shift"].copy_(stack["spread"] / 2)
-    stack["spread"].copy_(stack["spread"] != 0)
+    stack["spread"].fill_(1)
     for norm, gain in zip(NORMS, (0.3, 0.3, 0.4), strict=True):
         stack[f"{norm}_gain"].fill_(gain)
-    merges = []
-    layers = zip(stack.encoders, _real_units(stack), axes, train.values, weights, strict=True)
-    for encoder, real, axis, values, weight in layers:
-        encoder.mul_(0.1).add_(real.mT * torch.nn.functional.normalize(axis, dim=2))
-        size = (torch.bmm(axis, values.mT) * weight).square().mean(dim=2, keepdim=True).sqrt()
-        merges.append((real * size / real.sum(dim=2, keepdim=True)).flatten())
-    merge = torch.cat(merges)[None]
-    lengths = layout.to_models(merge.square()).sqrt().clamp_min(1e-12)
-    stack["merge"].copy_((merge / layout.to_units(lengths))[0])
+    lengths = layout.total_squares(axes[:, None]).ravel().sqrt().clamp_min(1e-12)
+    directions = axes / lengths[layout.tensor(layout.feature_blocks)]
+    stack["encode"].mul_(0.1).add_(directions[layout.inputs.columns])
+    terms = layout.block_features._replace(columns=layout.sources).times(axes * weights, train)
+    sizes = terms.square().mean(dim=1).sqrt() / layout.tensor(layout.shapes[..., 1].ravel())
+    merge = sizes[layout.tensor(layout.unit_blocks)]
+    lengths = layout.model_units.times(merge, merge[:, None]).ravel().sqrt().clamp_min(1e-12)
+    stack["merge"].copy_(merge / lengths[layout.unit_models.columns])
 
 
-def _regress_decoder(stack: AutoencoderStack, mirror: Tensor, train: Batch) -> None:
+def _regress_decoder(stack: AutoencoderStack, mirror: Tensor, train: Tensor) -> None:
     """Fit each feature as a line in the mean of its assay's mirror units."""
-    parts = zip(stack.layout.by_bucket(mirror), _real_units(stack), *train, strict=True)
-    for k, (part, real, values, observed) in enumerate(parts):
-        share = real / real.sum(dim=2, keepdim=True)
-        signal = torch.bmm(share, part.mT)
-        mean = signal.mean(dim=2, keepdim=True)
-        signal -= mean
-        squares = signal.square()
-        energy = squares.sum(2, keepdim=True) if observed is None else torch.bmm(squares, observed)
-        slopes = torch.bmm(signal, values) / energy.clamp_min(1e-6)
-        stack.decoders[k].copy_(share.mT * slopes)
-        stack.offsets[k].copy_(-mean * slopes)
-
-
-def _real_units(stack: AutoencoderStack) -> list[Tensor]:
-    """Return 1 for a unit and 0 for padding, ``(n_blocks, 1, n_units)`` for each bucket."""
-    return stack.layout.by_bucket((stack["spread"][None] != 0).float())
+    layout, units = stack.layout, stack.layout.shapes[..., 1].ravel()
+    shares = layout.tensor((1 / units.clip(min=1)).astype(np.float32))
+    signal = layout.links(units, np.arange(len(mirror))).times(None, mirror) * shares[:, None]
+    mean, blocks = signal.mean(dim=1), layout.tensor(layout.feature_blocks)
+    signal -= mean[:, None]
+    energy = signal.square().sum(dim=1)[blocks]
+    for mask in layout.masks:
+        energy = layout.block_features._replace(columns=mask).products(signal.square(), train)
+    slopes = layout.block_features._replace(columns=layout.sources).products(signal, train)
+    slopes /= energy.clamp_min(1e-6)
+    stack["decode"].copy_((slopes * shares[blocks])[layout.inputs.columns])
+    stack["offset"].copy_(-mean[blocks] * slopes)
 
 
 @dataclass(frozen=True)
@@ -305,80 +293,103 @@ class _Active:
     def __init__(
         self, values: Sequence[np.ndarray], jobs: Sequence[Job], training: Training, device: str
     ) -> None:
-        layout, self.training, self.first = layout_of(jobs, training, device), training, jobs[0]
-        self.train, self.monitor = gather(values, jobs, layout)
-        self.loss = loss_of(jobs, layout, self.train, training)
-        self.stack = start(jobs, layout, self.train, self.loss, training)
-        self.models = np.arange(len(jobs))
+        self.training, self.jobs, self.models = training, jobs, np.arange(len(jobs))
+        layout, train, self.monitor = gather(values, jobs, training, device)
+        self.loss = loss_of(jobs, layout, train, training)
+        self.stack = start(jobs, layout, train, self.loss, training)
+        self.samples = train.T.contiguous()
         self.positions = torch.arange(len(self.stack.parameters), device=device)
-        self.settings = [job.settings for job in jobs]
-        self._prepare(None, 0)
+        # A step's dropout is a window on one run of noise, which is cheaper than drawing anew.
+        self._noise_shape = layout.shapes[..., 0].max() * layout.n_assays, jobs[0].batch_size
+        length = _NOISE_STARTS + np.prod(self._noise_shape)
+        self._noise = layout.tensor(generator(training.seed, "dropout").random(length, np.float32))
+        self._draws, self._schedule = generator(training.seed, "batches"), schedule(device)
+        self._prepare()
 
-    def _prepare(self, moments: Tensor | None, steps: int) -> None:
-        layout, settings = self.stack.layout, [self.settings[model] for model in self.models]
-        squared = self.training.squared_groups
-        self.gradient = Gradient(
-            self.stack, self.loss, self.first.batch_size, squared_groups=squared
-        )
+    def _prepare(self) -> None:
+        settings = [self.jobs[model].settings for model in self.models]
+        size, squared = self.jobs[0].batch_size, self.training.squared_groups
+        gradient = Gradient(self.stack, self.loss, size, squared_groups=squared)
         names, rates = [s.optimiser for s in settings], [s.learning_rate for s in settings]
-        self.optimiser = StackedOptimiser(
-            layout.rows, layout.row_models, names, rates, self.gradient.out.parameters
-        )
-        if moments is not None:
-            self.optimiser.resume(moments, steps)
-        keep = self.stack.parameters.new_tensor([s.keep for s in settings])
-        self.keep = [keep[models].view(-1, 1, 1) for models in layout.models]
+        owners = self.stack.layout.owners
+        self.optimiser = StackedOptimiser(owners, names, rates, gradient.out.parameters)
+        self._step = partial(_step, self.samples, gradient, self.optimiser)
+        self._replay = captured(self._step)
 
     def keep_only(self, kept: np.ndarray) -> None:
-        layout = self.stack.layout
-        at, rows = layout.positions(kept), layout.tensor(kept)
-        self.train, self.monitor = self.train.take(layout, kept), self.monitor.take(layout, kept)
-        self.loss = Loss(*(term[rows] for term in self.loss))
-        self.stack = AutoencoderStack(layout.take(kept), self.stack.parameters.index_select(0, at))
+        at, layout = self.stack.layout.positions(kept), self.stack.layout.take(kept)
+        used, reads = np.unique(layout.reads, return_inverse=True)
+        if 2 * len(used) <= len(self.monitor):
+            rows = layout.tensor(used)
+            self.samples, self.monitor = self.samples.index_select(1, rows), self.monitor[rows]
+            layout = Layout(layout.shapes, reads, layout.n_outputs, layout.device)
+        self.loss = Loss(*(term[kept] for term in self.loss))
+        self.stack = AutoencoderStack(layout, self.stack.parameters.index_select(0, at))
         self.models, self.positions = self.models[kept], self.positions.index_select(0, at)
-        self._prepare(self.optimiser.moments.index_select(1, at), self.optimiser.steps)
+        moments = self.optimiser.moments
+        self._prepare()
+        torch.index_select(moments, 1, at, out=self.optimiser.moments)
 
     def weighed(self, squares: Tensor) -> np.ndarray:
         # Where there is nothing to reconstruct, the error is that of the mean.
-        return (squares * self.loss.assay_weights).sum(1).cpu().numpy() + 1e-12
+        return np.einsum("ij,ij->i", squares.cpu().numpy(), self.loss.assay_weights) + 1e-12
 
-    def run_epoch(self, epoch: int) -> None:
-        layout, target = self.stack.layout, self.training.target
-        order, noises = batches(self.training, epoch, self.first, layout.buckets, layout.device)
-        for rows, index, *noise in zip(order, layout.tensor(order), *noises, strict=True):
-            batch = self.train.rows(index)
-            inputs = [
-                torch.lt(draws, keep, out=torch.empty_like(x))
-                for draws, keep, x in zip(noise, self.keep, batch.values, strict=True)
-            ]
-            torch._foreach_mul_(inputs, batch.values)
-            torch._foreach_div_(inputs, self.keep)
-            outcome = None if target is None else target.rows(self.first.train[rows])
-            self.gradient.compute(inputs, batch, outcome)
-            self.optimiser.step(self.stack.parameters)
+    def run_epoch(self) -> None:
+        first, target = self.jobs[0], self.training.target
+        n_steps, size = self.training.steps_per_epoch(first), first.batch_size
+        order = self._draws.permutation(len(first.train))[: n_steps * size].reshape(-1, size)
+        windows = self._draws.integers(_NOISE_STARTS, size=n_steps).tolist()
+        for rows, index, at in zip(order, self.stack.layout.tensor(order), windows, strict=True):
+            noise = self._noise.as_strided(self._noise_shape, (size, 1), at)
+            if target is None:
+                self._replay(index, noise, next(self._schedule))
+            else:  # An outcome's risk sets are made on the host.
+                self._step(index, noise, next(self._schedule), target.rows(first.train[rows]))
 
 
-def batches(
-    training: Training, epoch: int, job: Job, buckets: Sequence[Bucket], device: str
-) -> tuple[np.ndarray, list[Tensor]]:
-    """Return each batch's rows and, per bucket, uniform noise ``(n_batches, size, n_features)``.
+def _step(
+    samples: Tensor,
+    gradient: Gradient,
+    optimiser: StackedOptimiser,
+    rows: Tensor,
+    noise: Tensor,
+    coefficients: Tensor,
+    outcome: Target | None = None,
+) -> None:
+    # With a third axis torch takes its general copy, which is faster on narrow matrices.
+    table = samples.index_select(0, rows).unsqueeze(0).mT.contiguous().squeeze(0)
+    gradient.compute(table, noise, outcome)
+    optimiser.step(gradient.stack.parameters, coefficients)
 
-    A feature's noise does not depend on how many features follow it, so neither does a model on
-    the stack that it is in.
+
+def captured(step: Callable[..., None]) -> Callable[..., None]:
+    """Return `step`, which on a GPU is recorded as a CUDA graph at its first call and replayed.
+
+    Its arguments must be tensors of fixed shapes. It must change tensors only in place, keep no
+    other state, and read no value back to the host.
     """
-    n_train, size = len(job.train), job.batch_size
-    shape = training.steps_per_epoch(job), size
-    order = generator(training.seed, "order", epoch).permutation(n_train)
-    widest = {b.assay: b.n_features for b in sorted(buckets, key=lambda b: b.n_features)}
-    draws = {
-        j: generator(training.seed, "dropout", epoch, j).random((n, *shape), np.float32)
-        for j, n in widest.items()
-    }
-    noise = [
-        torch.from_numpy(draws[b.assay][: b.n_features].transpose(1, 2, 0).copy()).to(device)
-        for b in buckets
-    ]
-    return order[: shape[0] * size].reshape(shape), noise
+    graphs: list[torch.cuda.CUDAGraph] = []
+    buffers: list[Tensor] = []
+
+    def run(*arguments: Tensor) -> None:
+        if not arguments[0].is_cuda:
+            step(*arguments)
+        elif graphs:
+            for buffer, argument in zip(buffers, arguments, strict=True):
+                buffer.copy_(argument)
+            graphs[0].replay()
+        else:
+            buffers.extend(argument.clone() for argument in arguments)
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # This step counts, and sets up the card's libraries.
+                step(*buffers)
+            torch.cuda.current_stream().wait_stream(stream)
+            with torch.cuda.graph(graph, stream=stream):  # Recording computes nothing.
+                step(*buffers)
+            graphs.append(graph)
+
+    return run
 
 
 @torch.inference_mode()
@@ -401,19 +412,21 @@ def train(
     """
     active = _Active(values, jobs, training, device)
     best = AutoencoderStack(active.stack.layout, active.stack.parameters.clone())
-    baseline = active.weighed(total_squares(best.layout, active.monitor.values, len(values)))
-    limits = np.array([job.max_epochs for job in jobs])
+    baseline = active.weighed(_table_squares(best.layout, active.monitor))
+    limits = np.array([training.epochs_of(job) for job in jobs])
     curves = np.full((len(jobs), limits.max() + 1), np.nan, np.float32)
     errors, bar = np.full((2, len(jobs)), np.inf)
     epochs, last_gain = np.zeros((2, len(jobs)), int)
     running = np.ones(len(jobs), bool)
     supervised, patience = training.target is not None, training.patience_of(jobs[0])
+    teams, lowest = teams_of(jobs), np.empty_like(curves)
+    bars = np.bincount(teams, [job.race.bar if job.race else np.inf for job in jobs])
 
     for epoch in range(limits.max() + 1):
         if epoch > 0:
-            active.run_epoch(epoch)
+            active.run_epoch()
         models, live = active.models, running[active.models]
-        squares = active.weighed(active.stack.squared_errors(active.monitor, len(values)))
+        squares = active.weighed(active.stack.squared_errors(active.monitor))
         error = np.where(live, squares / baseline[models], np.nan)
         curves[models, epoch] = error
 
@@ -428,6 +441,11 @@ def train(
 
         patient = supervised | (epoch - last_gain[models] <= patience)
         running[models] = patient & (epoch < limits[models]) & np.isfinite(error)
+        lowest[:, epoch] = errors
+        if epoch >= patience > 0 and np.isfinite(bars).any():
+            with np.errstate(invalid="ignore"):  # An error may never have been finite.
+                pace = (lowest[:, epoch - patience] - errors) / patience
+            running &= (np.bincount(teams, errors - pace * (limits - epoch)) <= bars)[teams]
         if not running.any():
             break
         if running[models].mean() <= 1 - _RETIRE_SHARE:
@@ -436,30 +454,19 @@ def train(
 
 
 def encoders_of(stack: AutoencoderStack, jobs: Sequence[Job]) -> list[PathwayEncoder]:
-    """Return each job's encoder without its padding, not yet calibrated."""
+    """Return each job's encoder, not yet calibrated."""
     (gain, bias), (score_gain, centres) = _affine(stack, "hidden"), _affine(stack, "score")
-    merge = stack["merge"].cpu().numpy() * score_gain[stack.layout.units]
-    n_assays, nothing = len(jobs[0].features), np.empty((0, 0), np.float32)
-    encoders = [
-        PathwayEncoder(
-            features=list(job.features),
-            encode=[nothing] * n_assays,
-            bias=[nothing.ravel()] * n_assays,
-            merge=[nothing.ravel()] * n_assays,
-            centre=centre,
-            means=np.zeros(n_assays),
-            covariance=np.zeros((n_assays, n_assays)),
-        )
-        for job, centre in zip(jobs, centres, strict=True)
-    ]
-    first = 0
-    for (j, models, _, n_units), padded in zip(stack.layout.buckets, stack.encoders, strict=True):
-        for model, weights in zip(models, padded.cpu().numpy(), strict=True):
-            encoder, h = encoders[model], jobs[model].settings.units[j]
-            units, first = slice(first, first + h), first + n_units
-            encoder.encode[j] = weights[:h, : len(encoder.features[j])] * gain[units, None]
-            encoder.bias[j], encoder.merge[j] = bias[units], merge[units]
-    return encoders
+    layout, n_assays = stack.layout, stack.layout.n_assays
+    return PackedEncoders(
+        shapes=layout.shapes[..., ::-1],
+        features=np.concatenate([columns for job in jobs for columns in job.features]),
+        encode=stack["encode"].cpu().numpy() * gain.repeat(layout.inputs.starts.diff().cpu()),
+        bias=bias,
+        merge=stack["merge"].cpu().numpy() * score_gain[layout.vectors["merge"]],
+        centre=centres,
+        means=np.zeros((len(jobs), n_assays)),
+        covariance=np.zeros((len(jobs), n_assays, n_assays)),
+    ).unpack()
 
 
 def _affine(stack: AutoencoderStack, norm: str) -> tuple[np.ndarray, np.ndarray]:
