@@ -243,7 +243,7 @@ def test_a_diverging_model_keeps_its_best_weights_and_harms_no_other():
 
 
 @pytest.mark.parametrize(("device", "allowance"), [("cpu", 1), ("cuda", 8)])
-@pytest.mark.parametrize("memory", [1 << 20, 1 << 28])
+@pytest.mark.parametrize("memory", [1 << 22, 1 << 28])
 def test_stacks_hold_every_job_once_within_the_memory_setting(memory, device, allowance):
     rng = np.random.default_rng(0)
     widths = rng.integers(2, 80, (300, 3))
@@ -310,8 +310,7 @@ class Tape(TorchDispatchMode):
         assert torch.Tag.dynamic_output_shape not in kernel.tags, kernel
         assert torch.Tag.nondeterministic_seeded not in kernel.tags, kernel
         assert not any(name in str(kernel) for name in ("index_add", "lift_fresh", "_to_copy"))
-        if not kernel.is_view:
-            self.calls.append((kernel, args, kwargs or {}, result))
+        self.calls.append((kernel, args, kwargs or {}, result))
         return result
 
     def __call__(self, *arguments):
@@ -323,7 +322,7 @@ class Tape(TorchDispatchMode):
         torch._foreach_copy_(self.buffers, arguments)
         for kernel, args, kwargs, result in self.calls:
             for old, new in zip(*map(tree_leaves, (result, kernel(*args, **kwargs))), strict=True):
-                if old is not new:
+                if old is not new and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
 

@@ -72,7 +72,7 @@ class Reduction(NamedTuple):
         gaps = np.vstack([np.packbits(np.isnan(part.targets), axis=0) for part in parts])
         assays = np.arange(len(problem.widths)).repeat(problem.widths)
         alike: dict[tuple[int, bytes], list[int]] = {}
-        for column in np.flatnonzero(~problem.binary):
+        for column in np.flatnonzero(~problem.binary).tolist():
             key = 0 if n_inputs is None else assays[column], gaps[:, column].tobytes()
             alike.setdefault(key, []).append(column)
         rotations, is_plain = [], np.ones(len(assays), bool)

@@ -84,7 +84,8 @@ class _Adam:
     def __init__(self, parameters: list[Tensor], rate: float) -> None:
         self._parameters = parameters
         self._moments = [[torch.zeros_like(p) for p in parameters] for _ in range(2)]
-        self._steps, self._options = parameters[0].new_zeros(()), _ADAM | {"lr": rate}
+        self._steps = parameters[0].new_zeros(())
+        self._options: dict[str, Any] = {**_ADAM, "lr": rate}
 
     def descend(self, loss: Tensor) -> None:
         gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters)]
@@ -153,10 +154,10 @@ def score(model: VAE, batch: Batch) -> tuple[float, float]:
     Their sum, the negative evidence lower bound, is the held-out loss.
     """
     noise = _noise(np.random.default_rng(0), len(batch.inputs), model)
-    posterior = model.encoder(batch.inputs)
-    outputs = (model.decoder(sample(*posterior, draws)) for draws in (noise, -noise))
-    first, second = (negative_log_likelihood(*output, batch) for output in outputs)
-    return float(first + second) / 2, float(kl_divergence(*posterior))
+    mean, log_variance = model.encoder(batch.inputs)
+    outputs = (model.decoder(sample(mean, log_variance, draws)) for draws in (noise, -noise))
+    first, second = (negative_log_likelihood(means, logits, batch) for means, logits in outputs)
+    return float(first + second) / 2, float(kl_divergence(mean, log_variance))
 
 
 def _baseline_loss(training: Batch, scored: Batch) -> float:

@@ -132,7 +132,7 @@ def gather(
         dtype=np.float32,
     )
     table = np.ascontiguousarray(table)
-    seen, reads = ~np.isnan(table), sources[None]
+    seen, reads = ~np.isnan(table), [sources]
     masks, counts = np.empty((0, table.shape[1]), np.float32), np.float32(n_train)
     if not seen.all():
         packed = np.packbits(seen, axis=1)
@@ -307,7 +307,7 @@ class _Active:
         self._prepare()
 
     def _prepare(self) -> None:
-        settings = [self.jobs[model].settings for model in self.models]
+        settings = [self.jobs[model].settings for model in self.models.tolist()]
         size, squared = self.jobs[0].batch_size, self.training.squared_groups
         gradient = Gradient(self.stack, self.loss, size, squared_groups=squared)
         names, rates = [s.optimiser for s in settings], [s.learning_rate for s in settings]
