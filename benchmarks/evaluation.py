@@ -1,4 +1,6 @@
-"""The level of the survival tests with tiny groups, and the cost of the evaluation."""
+"""The level of the tests of survival and of gene sets, and the cost of the evaluation."""
+
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from raypipe.data.simulate import simulate
 from raypipe.embedding.interface import Embedding
 from raypipe.evaluation import stage as evaluate
 from raypipe.execution.work import Work, one_thread
+from raypipe.explanation.differential import differential, gsea
 from raypipe.stats.cox import likelihood_ratio
 from raypipe.stats.survival import FollowUp, logrank_test
 
@@ -35,6 +38,28 @@ def rejections(draws: int) -> list[dict[str, object]]:
         {"test": name, "by permutation": rate[0], "by chi-squared": rate[1]}
         for name, rate in zip(("log-rank", "Cox likelihood ratio"), rates, strict=True)
     ]
+
+
+def gene_sets(data: Path, draws: int) -> list[dict[str, object]]:
+    """Test the hallmark sets in breast_scanb: basal against the rest, and the same shuffled."""
+    folder = data / "cohorts" / "breast_scanb"
+    given = {"assays": {"expression": str(folder / "expression.tsv.gz")}}
+    study = load_study(given | {"gene_sets": str(data / "gene_sets" / "hallmark.gmt")})
+    cohort, rng = read_study(study, needs_pathways=True).cohort, np.random.default_rng(0)
+    classes = pd.read_csv(folder / "clinical.tsv", sep="\t", index_col=0)["truth"][cohort.samples]
+    basal, rows = 1 + (classes != "Basal").to_numpy(), []
+    shuffled = [rng.permutation(basal) for _ in range(draws)]
+    for name, partitions in (("basal", [basal]), ("shuffled", shuffled)):
+        tables = []
+        for clusters in partitions:
+            ranked = differential(cohort, clusters, Work())
+            tables += gsea(cohort, clusters, ranked, cohort.gene_sets, 0, Work()).tables.values()
+        shares = {
+            "sets with p < 0.05": np.mean([(t["p_value"] < 0.05).mean() for t in tables]),
+            "draws with any q < 0.05": np.mean([(t["q_value"] < 0.05).any() for t in tables]),
+        }
+        rows.append({"classes": name, "draws": len(partitions), **shares})
+    return rows
 
 
 def inputs_of(n_samples: int) -> evaluate.Inputs:
@@ -67,6 +92,7 @@ def main() -> None:
     with one_thread():
         if options.draws:
             show("Rejected at 0.05", rejections(options.draws))
+            show("Gene sets", gene_sets(options.data, max(1, options.draws // 40)))
         if options.patients:
             show("CPU seconds", [cost(n) for n in options.patients])
 

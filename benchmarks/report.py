@@ -40,7 +40,7 @@ def measure(name: str, source: Any, out: Path, **settings: Any) -> dict[str, Any
 def main() -> None:
     data = arguments(__doc__).parse_args().data
     with tempfile.TemporaryDirectory() as folder:
-        large = simulate(n_samples=5000).study()
+        large = simulate(n_samples=2000).study()
         wide = simulate(n_samples=300).study()
         genes = wide["assays"]["expression"]
         more = genes.sample(20_000 - len(genes), replace=True, random_state=0).to_numpy()
@@ -51,7 +51,7 @@ def main() -> None:
         wide["assays"]["expression"] = pd.concat([genes, shuffled])
         rows = [
             measure("lusc, default", study(data, "lusc"), Path(folder, "lusc")),
-            measure("5,000 patients, quick", large, Path(folder, "large"), protocol="quick"),
+            measure("2,000 patients, quick", large, Path(folder, "large"), protocol="quick"),
             measure("20,000 genes, quick", wide, Path(folder, "wide"), protocol="quick"),
         ]
     show("The report, in CPU seconds", rows)

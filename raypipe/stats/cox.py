@@ -157,7 +157,7 @@ def _moments(
     clock: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the log likelihood, each patient's expected events and each event's mean terms."""
-    (time_of, firsts, tied, *_), event = follow_up.events, follow_up.event
+    (time_of, firsts, tied), event = follow_up.events, follow_up.event
     predictors = (predictors.T - predictors.max(axis=1)).clip(-300)
     weights = np.exp(predictors)
     denominators = np.maximum(follow_up.sum_at_events(weights), 1e-140)
@@ -166,7 +166,9 @@ def _moments(
     steps = (1 if clock is None else clock[time_of, None]) / denominators
     hazard = follow_up.sum_while_at_risk(np.add.reduceat(steps, firsts))
     hazard[event] -= np.add.reduceat(tied[:, None] * steps, firsts)[follow_up.event_positions]
-    means = follow_up.sum_at_events(designs.swapaxes(0, 1) * weights[..., None])
+    means = follow_up.sum_at_events(
+        np.multiply(designs.swapaxes(0, 1), weights[..., None], order="C")
+    )
     means /= denominators[..., None]
     return value, (weights * hazard).T, means.swapaxes(0, 1)
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import chdtrc, ndtri
 
 from raypipe.stats.group_tests import ENOUGH, monte_carlo, shuffles
@@ -76,41 +77,50 @@ class FollowUp:
         return entered - np.searchsorted(np.sort(self.time), times)
 
     @cached_property
-    def _latest_first(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For exits and any entries: the patients' order, and how many reach each event time."""
-        ends = [self.time] if self.entry is None else [self.time, self.entry]
-        orders = ((times, np.argsort(-times, kind="stable")) for times in ends)
-        return [(at, np.searchsorted(-t[at], -self.event_times, side="right")) for t, at in orders]
-
-    @cached_property
     def events(self) -> "Events":
         """The events in order of time, and how they are tied."""
-        patients, counts = np.flatnonzero(self.event), self.event_counts
+        counts = self.event_counts
         firsts, time_of = counts.cumsum() - counts, np.repeat(np.arange(len(counts)), counts)
-        tied = (np.arange(len(time_of)) - firsts[time_of]) / counts[time_of]
-        ordered = patients[np.argsort(self.time[patients], kind="stable")]
-        shared = counts[counts > 1]
         return Events(
-            time_of, firsts, tied, ordered[counts[time_of] > 1], shared.cumsum() - shared, shared
+            time_of, firsts, (np.arange(len(time_of)) - firsts[time_of]) / counts[time_of]
         )
 
+    @cached_property
+    def _changes(self) -> sparse.csc_array:
+        """Who joins (1) and leaves (−1) the risk set, from the last event time to the first."""
+        first, last = self.spans
+        joining = self._by_time(len(self.event_times) - last, last > 0)
+        if first is None:
+            return joining
+        return joining - self._by_time(len(self.event_times) - first, first > 0)
+
+    @cached_property
+    def _ending(self) -> sparse.csc_array:
+        return self._by_time(self.spans[1] - 1, self.event)
+
+    def _by_time(self, positions: np.ndarray, counted: np.ndarray) -> sparse.csc_array:
+        cells = np.ones(counted.sum()), positions[counted], np.append(0, counted.cumsum())
+        return sparse.csc_array(cells, shape=(len(self.event_times), len(self)))
+
     def sum_at_risk(self, values: np.ndarray) -> np.ndarray:
-        """Sum `values`, which has patients on its first axis, over each event time's risk set."""
-        left, *entered = (_running_sum(values[at])[reached] for at, reached in self._latest_first)
-        return left - entered[0] if entered else left
+        """Sum `values`, a row for each patient, over each event time's risk set."""
+        return (self._changes @ values).cumsum(axis=0)[::-1]
 
     def sum_at_events(self, values: np.ndarray) -> np.ndarray:
-        """Sum the same for each event, less Efron's share of the events that are tied with it."""
-        sums, events = self.sum_at_risk(values), self.events
-        if len(events.tied_patients):
-            sums, at = sums[events.time_of], self.event_counts[events.time_of] > 1
-            shared = np.add.reduceat(values[events.tied_patients], events.tie_starts)
-            sums[at] -= (events.tied[at] * shared.repeat(events.tie_sizes, axis=0).T).T
-        return sums
+        """Sum `values`, with patients on its first axis, over each event's risk set.
+
+        Efron's share of the events that are tied with it is taken off.
+        """
+        flat, (time_of, firsts, tied) = values.reshape(len(values), -1), self.events
+        sums = self.sum_at_risk(flat)
+        if len(firsts) < len(time_of):
+            sums, shared = sums[time_of], (self._ending @ flat)[time_of]
+            sums -= np.multiply(shared, tied[:, None], out=shared)
+        return sums.reshape(len(sums), *values.shape[1:])
 
     def sum_while_at_risk(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, with event times on its first axis, over each patient's time at risk."""
-        running, (first, last) = _running_sum(values), self.spans
+        running, (first, last) = np.cumulative_sum(values, axis=0, include_initial=True), self.spans
         return running[last] if first is None else running[last] - running[first]
 
 
@@ -123,22 +133,11 @@ class Events(NamedTuple):
         Each event's position in `event_times`, and the first event of each of those.
     tied
         l / d for the l-th of d events at one time, from 0.
-    tied_patients, tie_starts, tie_sizes
-        The patients whose event shares its time, and the runs of one time among them.
     """
 
     time_of: np.ndarray
     firsts: np.ndarray
     tied: np.ndarray
-    tied_patients: np.ndarray
-    tie_starts: np.ndarray
-    tie_sizes: np.ndarray
-
-
-def _running_sum(values: np.ndarray) -> np.ndarray:
-    sums = np.zeros((len(values) + 1, *values.shape[1:]))
-    values.cumsum(axis=0, out=sums[1:])
-    return sums
 
 
 class LogRank(NamedTuple):
