@@ -1,10 +1,13 @@
 """Ingestion speed beside `pandas.read_csv`, and peak memory on a 450k methylation table.
 
 python benchmarks/ingest.py speed
-python benchmarks/ingest.py memory [--format parquet] [--features 450000] [--samples 1000] [--run]
+python benchmarks/ingest.py memory [--format parquet] [--features 450000] [--samples 1000]
+python benchmarks/ingest.py memory --engine inline|ray   # a whole quick run; on Ray, the driver
+python benchmarks/ingest.py patients [--samples 50000]   # read, store and load four assays
 """
 
 import argparse
+import json
 import multiprocessing
 import resource
 import sys
@@ -22,8 +25,12 @@ import pyarrow.parquet
 
 import raypipe
 from raypipe.config.study import load_study
+from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import read_study
+from raypipe.data.simulate import simulate
 from raypipe.io.matrix import read_matrix
+from raypipe.storage.artifacts import Artifact
+from raypipe.storage.location import Location
 
 BLOCK_ROWS = 30_000
 
@@ -80,44 +87,87 @@ def _write_array(path: Path, n_features: int, n_samples: int) -> None:
     pd.DataFrame({"probe": probes, "gene": genes}).to_csv(path.with_name("probes.tsv"), sep="\t")
 
 
-def _read_and_report(path: Path, whole_run: bool) -> None:
+def _read_and_report(path: Path, engine: str | None) -> None:
     study = {
         "assays": {"methylation": path},
         "annotation": {"probes": path.with_name("probes.tsv")},
         "gene_sets": {f"set{i}": [f"GENE{j}" for j in range(i, 20_000, 400)] for i in range(200)},
     }
-    if whole_run:
-        settings = {"engine": "inline", "protocol": "quick"}
+    if engine:
+        settings = {"engine": engine, "protocol": "quick"}
         raypipe.run(study | settings, path.with_name("out"), quiet=True)
     else:
         read_study(load_study(study), needs_pathways=True)
+    _report()
+
+
+def _report() -> None:
+    """Print the peak memory of this process alone, which on Ray is the driver."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     print(f"peak {peak / 2**30:.2f} GiB; {time.process_time():.0f} s of CPU")
 
 
-def memory(path: Path, n_features: int, n_samples: int, whole_run: bool) -> None:
+def _in_a_fresh_process(target: Callable[..., None], *args: object) -> None:
+    process = multiprocessing.get_context("spawn").Process(target=target, args=args)
+    process.start()
+    process.join()
+    if process.exitcode:
+        sys.exit(process.exitcode)
+
+
+def memory(path: Path, n_features: int, n_samples: int, engine: str | None) -> None:
     """Write and read in fresh processes, so that the reader's whole resident memory counts."""
     print(
         f"{n_features:,} x {n_samples:,}, {4 * n_features * n_samples / 2**30:.2f} GiB as float32"
     )
-    for target, args in ((_write_array, (n_features, n_samples)), (_read_and_report, (whole_run,))):
-        process = multiprocessing.get_context("spawn").Process(target=target, args=(path, *args))
-        process.start()
-        process.join()
+    _in_a_fresh_process(_write_array, path, n_features, n_samples)
+    _in_a_fresh_process(_read_and_report, path, engine)
+
+
+def _write_patients(folder: Path, n_samples: int) -> None:
+    simulation = simulate(n_samples)
+    study = simulation.study() | {"assays": {}, "annotation": {}, "clinical": "clinical.parquet"}
+    simulation.clinical.to_parquet(folder / "clinical.parquet")
+    for name, table in simulation.annotation.items():
+        study["annotation"][name] = f"{name}.parquet"
+        table.to_parquet(folder / f"{name}.parquet")
+    for name, table in simulation.assays.items():
+        study["assays"][name] = f"{name}.parquet"
+        table.T.to_parquet(folder / f"{name}.parquet")
+    (folder / "study.yaml").write_text(json.dumps(study))
+
+
+def _read_store_and_load(folder: Path) -> None:
+    started = time.process_time()
+    cohort = read_study(load_study(folder / "study.yaml"), needs_pathways=True).cohort
+    read, artifact = time.process_time(), Artifact(Location.of(folder), "cohort", "key")
+    artifact.write(cohort.to_parts(), {}, cohort.axes())
+    stored = time.process_time()
+    del cohort
+    values = artifact.load(Cohort).values.values()
+    print(
+        f"{sum(map(len, values)) // len(values):,} patients, "
+        f"{sum(one.nbytes for one in values) / 2**30:.2f} GiB as float32; CPU seconds to read "
+        f"{read - started:.1f}, store {stored - read:.1f}, load {time.process_time() - stored:.1f}"
+    )
+    _report()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measure ingestion.")
-    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("what", choices=["speed", "memory", "patients"])
     parser.add_argument("--format", choices=["tsv", "parquet"], default="tsv")
     parser.add_argument("--features", type=int, default=450_000)
-    parser.add_argument("--samples", type=int, default=1_000)
-    parser.add_argument("--run", action="store_true", help="measure a whole quick run")
+    parser.add_argument("--samples", type=int)
+    parser.add_argument("--engine", choices=["inline", "ray"], help="measure a whole quick run")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if given.what == "speed":
             speed(Path(scratch))
+        elif given.what == "patients":
+            _in_a_fresh_process(_write_patients, Path(scratch), given.samples or 50_000)
+            _in_a_fresh_process(_read_store_and_load, Path(scratch))
         else:
             array = Path(scratch, f"methylation.{given.format}")
-            memory(array, given.features, given.samples, given.run)
+            memory(array, given.features, given.samples or 1_000, given.engine)

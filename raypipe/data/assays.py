@@ -16,7 +16,6 @@ from raypipe.data import scales
 from raypipe.data.cohort import Assay
 from raypipe.data.features import Links, tidy_links
 from raypipe.data.transforms import (
-    MIN_BATCH,
     MIN_QUANTILE_FEATURES,
     Recipe,
     faint_features,
@@ -192,7 +191,7 @@ def _require_one_scale(
     corrected = batches is not None and not batches[first].isin(batches[second]).any()
     if spec.scale == "auto" and not corrected:
         raise InputError(
-            f"{raw.file}: {finding} Put them on one scale, or list one group in `samples.exclude`. "
+            f"{raw.file}: {finding} Put them on one scale, or list one group in `samples.skip`. "
             f"If they are on one scale, state it in `assays.{raw.name}.scale`."
         )
     audit.warnings.append(finding)
@@ -278,10 +277,6 @@ def finish_assay(
         effects = fit_batch_effects(values, own.to_numpy())
         values = effects.remove(values, own.to_numpy())
         transform += f", corrected for {own.nunique()} batches"
-        sizes = own.value_counts().sort_index()
-        if (sizes < MIN_BATCH).any():
-            small = sizes.index[sizes < MIN_BATCH].astype(str)
-            audit.warnings.append(note("batch_too_small", assay=name, values=small))
     gaps = sum(np.isnan(block).sum() for block in spill.blocks(values)) / values.size
     code = "assay_summary_with_gaps" if gaps else "assay_summary"
     counts = {"n": len(discovery), "discovery": discovery.sum(), "gaps": gaps}

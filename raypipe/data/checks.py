@@ -79,7 +79,7 @@ def check_samples(
             audit.note("Checks", note("duplicates_not_checked"))
         elif len(audit.warnings) == before:
             audit.note("Checks", note("no_duplicates", assays=screened))
-        _check_copies(profiles, audit)
+        _refuse_copies(profiles)
         _check_labels(assays, profiles, samples, audit, together)
 
 
@@ -109,8 +109,8 @@ def _require_distinct(profiles: Mapping[str, pd.DataFrame], n_assays: int) -> No
         )
 
 
-def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
-    """Warn of an assay most of whose features are in another, under any name and scale."""
+def _refuse_copies(profiles: Mapping[str, pd.DataFrame]) -> None:
+    """Refuse an assay most of whose features are in another, under any name and scale."""
     for a, b in combinations(profiles, 2):
         names = profiles[a].index.intersection(profiles[b].index).sort_values()[:200]
         if len(names) < MIN_SHARED:
@@ -121,7 +121,10 @@ def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
         second, best = np.sort(alike, axis=1)[:, -2:].T
         # Features that follow one strong subtype are as like many others as they are like one.
         if np.mean((best > DUPLICATE_CORRELATION) & (1 - best <= 0.3 * (1 - second))) > 0.5:
-            audit.warnings.append(note("assay_copied", assays=[a, b]))
+            raise InputError(
+                f"{a} and {b} hold the same measurements, which would count twice and seem to "
+                "confirm each other. Check their paths, or remove one."
+            )
 
 
 def _neighbourhoods(scores: np.ndarray) -> Iterator[np.ndarray]:

@@ -237,7 +237,24 @@ def patient_headers(table: pd.DataFrame) -> list[str]:
         and column.nunique() >= (3 if found["id"] else _MIN_PATIENTS)
         and (found["id"] or found["who"] != "pt")  # pT is a tumour's extent.
         and (found["id"] or 10 * column.nunique() >= column.count())
+        and not (may_be_categories(column) and _is_worded_grouping(column))
     ]
+
+
+def may_be_categories(column: pd.Series) -> bool:
+    """Tell whether a bare `donor` or `case` holds words or codes, as kinds of transplant would."""
+    if not re.fullmatch(r"(characteristics)?(donor|case)(ch1)?", label_key(str(column.name))):
+        return False
+    values = column.dropna().astype(str).drop_duplicates()
+    if values.str.fullmatch(r"\d+").all():
+        return bool(values.str.len().max() == 1)
+    return bool(values.str.fullmatch(r"[^/]*\d[^/]*").mean() <= 0.5)  # 9/10 is a match of HLA.
+
+
+def _is_worded_grouping(column: pd.Series) -> bool:
+    """Tell whether words are each shared by more samples than patients usually give."""
+    words = column.dropna().astype(str).str.contains(r"[^\W\d_]{2}")
+    return bool(words.mean() > 0.5 and column.count() > 3 * column.nunique())
 
 
 def _read(source: files.Source, role: str) -> tuple[pd.DataFrame, str | None]:

@@ -23,8 +23,9 @@ from raypipe.data.readers import orient, read_assays, read_names
 from raypipe.data.samples import SampleIndex
 from raypipe.data.segments import SegmentMatrix, locate
 from raypipe.data.sex import check_sex, exclude_sex_linked
-from raypipe.data.transforms import require_correctable
+from raypipe.data.transforms import MIN_BATCH, require_correctable
 from raypipe.data.user_clusters import UserClusters, read_signatures
+from raypipe.data.variables import with_tcga_sites
 from raypipe.errors import InputError
 from raypipe.io import reference
 from raypipe.io.audit import Audit, InputFile
@@ -126,8 +127,11 @@ class _Ingestion:
             study, self.matrices, columns, self.clinical, table, self.known_genes, audit
         )
         samples = table.index
+        table = with_tcga_sites(table, study.batch)
         outcomes = build_outcomes(study, self.clinical, table, audit)
         batches = self._batches(table, outcomes)
+        if batches is not None:
+            columns = self._correctable(columns, batches)
         what = {
             name: naming(study.assays[name].kind, matrix.rows, self.annotation)
             for name, matrix in self.matrices.items()
@@ -211,6 +215,28 @@ class _Ingestion:
         labels = outcomes.clinical[outcomes.labels]
         require_correctable(batches, labels, self.clinical.name)
         return batches if batches.nunique() > 1 else None
+
+    def _correctable(
+        self, columns: dict[str, pd.Series], batches: pd.Series
+    ) -> dict[str, pd.Series]:
+        """Leave a sample out of an assay that has too few others of its batch to correct it."""
+        kept = {}
+        for name, at in columns.items():
+            own, binary = batches[at.index], KINDS[self.study.assays[name].kind].binary
+            few = (own.map(own.value_counts()) < MIN_BATCH) & (own.nunique() > 1 and not binary)
+            if few.any():
+                self.audit.warnings.append(
+                    note("batch_too_small", assay=name, samples=at.index[few])
+                )
+            kept[name] = at[~few]
+        lost = batches.index.difference(pd.concat(kept.values()).index).tolist()
+        if lost := lost or [name for name, at in kept.items() if at.empty]:
+            raise InputError(
+                f"{self.clinical.name}: nothing of {listing(lost)} can be corrected for "
+                f"{batches.name!r}, as that takes {MIN_BATCH} samples of a batch in an assay. "
+                "Merge the small batches, or remove `batch`."
+            )
+        return kept
 
     def _mask_unmeasured(self) -> None:
         """Make gaps of the zeros that stand for samples and genes which were not sequenced."""

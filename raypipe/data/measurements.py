@@ -62,6 +62,9 @@ _SUMMARY = (
     r"|score|rank|index|pos(ition)?|width|size|charge|coverage"
 )
 _CONTROL = r"(qc|pool(ed)?|blank|empty|bridge|ref(erence)?|refint|intref)(qc|pool|sample)?\d*"
+_ROW_STATISTIC = "means?|median?|max|min|sum|sd|mad"
+# Those of the above that may as well be a patient's initials, a cell line or "refractory":
+_ALSO_A_NAME = rf"{_ROW_STATISTIC}|[a-z]{{1,2}}|pep|ref\d*"
 # Names of clinical columns that are no gene's symbol, as `label_key` spells them.
 _PART = "time|event|status|stat|cens|censor|days|mo|months?|years?"
 _OUTCOME = (
@@ -74,8 +77,8 @@ _PATIENT_FACT = (
     r"|ploidy|batch|plate|site|cent(er|re)|subtype|class|label|cluster|group|pam50|cms|msi|tmb"
 )
 _SYMBOL = r"[A-Z][A-Z0-9-]+|[A-Z]\w*\d\w*"
-# Such names that may as well be those of a gene or a protein:
-_EITHER = ("OS", "AGE", "SEX", "MSI", "BMI", "CMS", "TMB")
+# Such names that may as well be those of a gene or a protein, as AGE and DSS are:
+_ACRONYM = "[A-Z]{2,4}"
 _PROBE_ROWS = 2_000
 _MIN_PEERS, _MIN_ROWS, _MAX_MEASURES, _GLANCE, _MIN_EVENTS = 8, 20, 10, 12, 5
 
@@ -158,6 +161,8 @@ def sample_columns(
         audit.note("Assays", note("measure_chosen", assay=name, values=chosen))
     strays = _is_about_features(kept) & ~kept["known"]
     strays &= not strays.all()
+    if (doubtful := strays & _is(kept["typed"].map(label_key), _ALSO_A_NAME)).any():
+        strays[doubtful] = _are_no_samples(kept[doubtful], kept[~strays], matrix).to_numpy()
     if spec.measure is None and not KINDS[spec.kind].binary:
         strays[~strays] = _strays(name, kept[~strays], matrix, shared).to_numpy()
     if strays.any():
@@ -258,6 +263,35 @@ def _is_about_features(table: pd.DataFrame) -> pd.Series:
             found |= ~measured & (~numbered | ((share > 0.9) & ~shapes.isin(shapes[measured])))
     controls = _is(keys, _CONTROL) | _is(table["stem"].map(label_key), _CONTROL)
     found |= controls & (controls.mean() < 0.25)
+    return found
+
+
+def _are_no_samples(suspects: pd.DataFrame, peers: pd.DataFrame, matrix: Matrix) -> pd.Series:
+    """Settle headers such as Max or REF1 by their values or the clinical table, or refuse them."""
+    rows = pd.DataFrame(matrix.values[:: max(1, len(matrix.rows) // _PROBE_ROWS)])
+    own, others = rows[suspects.index], rows[peers.index[:: max(1, len(peers) // 200)]]
+    found = pd.Series(False, suspects.index)
+    if judged := len(rows) >= _MIN_ROWS and len(peers) >= _MIN_PEERS:
+        found = _unlike(own, others, by_order=True) | _summarise(own, others)
+    # A statistic of each row would have shown itself, but a reference sample looks like any other.
+    sample = _is(suspects["typed"].map(label_key), _ROW_STATISTIC) & judged
+    unsettled = ~found & ~sample
+    if unsettled.any() and peers["known"].mean() < 0.9:
+        raise InputError(
+            f"{matrix.name}: {listing(suspects['typed'][unsettled])} may be samples, or else "
+            "controls or statistics. Give samples a row in the clinical table, and list the others "
+            "in `samples.skip`."
+        )
+    return found | unsettled
+
+
+def _summarise(suspects: pd.DataFrame, peers: pd.DataFrame) -> pd.Series:
+    """Tell which columns follow a statistic of each row more closely than any sample does."""
+    columns = pd.concat([suspects, peers], axis=1)
+    found = pd.Series(False, suspects.columns)
+    for statistic in (peers.mean, peers.median, peers.max, peers.min, peers.std, peers.sum):
+        apart = columns.sub(statistic(axis=1), axis=0).abs().mean()
+        found |= apart[suspects.columns] < 0.6 * apart[peers.columns].quantile(0.1)
     return found
 
 
@@ -379,12 +413,18 @@ def _is_copy(row: np.ndarray, recorded: pd.Series) -> bool:
     return len(recorded) >= _GLANCE and bool(_in_step(own[None], recorded)[0])
 
 
-def _is_like_the_rest(matrix: Matrix, row: int) -> bool:
-    """Tell whether a row holds fractions within the range of the others, as logarithms would."""
-    own, some = matrix.values[row], np.flatnonzero(~matrix.rows.isin(_EITHER))
-    low, high = value_range(matrix.values[some[:: max(1, len(some) // _PROBE_ROWS)]])
-    outside = (own < 2 * low - high) | (own > min(2 * high - low, LARGEST_LOG))
-    return bool(len(some) and (own % 1 > 0).mean() > 0.5 and not outside.any())
+def _is_like_the_rest(matrix: Matrix, row: int, rest: np.ndarray, is_gene: bool) -> bool:
+    """Tell whether a row's values are in the range of the `rest`, and are no codes or counts.
+
+    Unless a table knows the row as a gene, they must be fractions, as logarithms would be.
+    """
+    own = matrix.values[row]
+    low, high = value_range(matrix.values[rest[:: max(1, len(rest) // _PROBE_ROWS)]])
+    outside = (own < 2 * low - high) | (
+        own > min(2 * high - low, np.inf if is_gene else LARGEST_LOG)
+    )
+    measured = (own % 1 > 0).mean() > 0.5 or (is_gene and len(np.unique(own)) > _MIN_EVENTS)
+    return bool(len(rest) and measured and not outside.any())
 
 
 def _clinical_rows(
@@ -412,8 +452,10 @@ def _clinical_rows(
             words = matching(text, r"^\D*\p{Ll}{3}\D*$")
             # They stand among gene symbols or IDs.
             found |= words & ((words | matching(text, r"^\p{Lu}\p{Ll}")).mean() < 0.25)
-    for row in np.flatnonzero(found & matrix.rows.isin(_EITHER)):
-        found[row] = not _is_like_the_rest(matrix, int(row))
+    rest = np.flatnonzero(~found)
+    for row in np.flatnonzero(found & matching(text, f"^{_ACRONYM}$")):
+        found[row] = not _is_like_the_rest(matrix, int(row), rest, matrix.rows[row] in genes)
+        compared.add(label_key(matrix.rows[row]))
 
     # By value
     for header in (h for h in table if label_key(str(h)) in compared):

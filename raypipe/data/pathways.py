@@ -163,6 +163,6 @@ def require_coverage(
     if unseen.any():
         raise LowCoverage(
             f"Pathway coverage is too low: {unseen.sum()} sample(s) have only assays that map to "
-            f"no pathway ({listing(samples[unseen])}). List them in `samples.exclude`, or set "
+            f"no pathway ({listing(samples[unseen])}). List them in `samples.skip`, or set "
             "`method: pca`, which uses every assay."
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from string import ascii_uppercase
 from unicodedata import normalize
 
 import numpy as np
@@ -102,10 +103,16 @@ def named_normal(names: pd.Index) -> np.ndarray:
     if marked.sum() < 3:
         return marked & False
     stems = names.str.replace(f"{normal}|{_MARKER.format(tumour)}", "", regex=True).map(label_key)
-    # Wells and other lettered series have an N too, and an M before it.
-    lettered = names[marked].str.replace(normal, "M", regex=True).isin(names)
-    series = lettered & names[marked].str.replace(normal, "L", regex=True).isin(names)
-    return marked & (stems[marked].isin(stems[~marked]).sum() >= 3 and not series.any())
+    # Wells, centres and other lettered series have an N too, beside letters other than T.
+    lettered = names[marked & ~names.str.contains("(?i)nat|norm|adj")][:50]
+    series = (
+        sum(
+            lettered.str.replace(normal, letter, regex=True).isin(names).any()
+            for letter in set(ascii_uppercase) - {"N", "T"}
+        )
+        >= 2
+    )
+    return marked & (stems[marked].isin(stems[~marked]).sum() >= 3 and not series)
 
 
 def loose_keys(names: Iterable[str]) -> pd.Index:

@@ -98,6 +98,9 @@ def _is_unlogged(values: np.ndarray, positive: np.ndarray) -> bool:
     if _has_large_feature(values):
         return True
     values = np.where(values > LARGEST_LOG, np.nan, values)
+    # Sparse logarithms are mostly near zero, where they have a long tail and a slope of 1 too.
+    if _fits_logarithms_better(values):
+        return False
     top = np.quantile(values[values > 0], 0.999)
     if top > 8 * upper:  # No logarithm has such a tail.
         return True
@@ -113,6 +116,25 @@ def _is_unlogged(values: np.ndarray, positive: np.ndarray) -> bool:
     level, scatter = np.log(mean[usable]), np.log(variance[usable]) / 2
     level -= level.mean()
     return bool(level @ scatter > (0.85 if small else 0.6) * (level @ level))
+
+
+def _fits_logarithms_better(values: np.ndarray) -> bool:
+    """Tell whether values are likelier as log2(x + 1) than as x, if x is log-normal above zero.
+
+    These are the likelihoods of Box and Cox (1964), with a mean for each feature and one variance.
+    """
+    given = np.where(values > 0, values, np.nan).astype(np.float64)
+    given = given[:, (given > 0).sum(axis=0) >= 5]
+    if not given.size:
+        return False
+
+    def likelihood(logs: np.ndarray, slopes: np.ndarray) -> float:
+        counts, _, variance = moments(logs)
+        return np.nanmean(np.log(slopes)) - np.log(np.average(variance, weights=counts) + 1e-12) / 2
+
+    unlogged = np.expm1(given * np.log(2))
+    as_logarithms = likelihood(np.log(unlogged), np.log(2) * (1 + 1 / unlogged))
+    return as_logarithms > likelihood(np.log(given), 1 / given)
 
 
 def missing_codes(values: Values, kind: str) -> list[float]:

@@ -10,7 +10,7 @@ import pandas as pd
 from raypipe.config.kinds import KINDS
 from raypipe.config.study import Inputs
 from raypipe.data import samples
-from raypipe.data.clinical import CLS_COLUMN, Clinical
+from raypipe.data.clinical import CLS_COLUMN, Clinical, may_be_categories
 from raypipe.data.measurements import sample_columns
 from raypipe.data.outcomes import interpret, matches, recorded_sex
 from raypipe.data.samples import LATER, PRIMARY, SampleIndex, among, loose_keys, tissue_kinds
@@ -67,7 +67,8 @@ def match_samples(
                 f"{matrix.name}: its {len(matrix.columns):,} samples are past the limit of "
                 f"{MAX_SAMPLES:,}. If they are features, set `assays.{name}.orientation`."
             )
-    named = loose_keys([*clinical.possible_names(), *(study.samples.include or [])])
+    listed = [*(study.samples.include or []), *study.samples.skip]
+    named = loose_keys([*clinical.possible_names().tolist(), *listed])
     with audit.divided(matrices) as own:
         every = each(
             together, lambda name: _tumours(name, study, matrices, named, own[name]), matrices
@@ -341,8 +342,23 @@ class _Choice:
         by_name = samples.named_normal(self.index.names) & ~tissues.isin(_TUMOURS).any(axis=1)
         if (by_name := by_name & self.keep & ~settled).any() and (self.keep & ~by_name).any():
             names = by_name.index[by_name]
+            self._require_plainly_normal(names)
             self.audit.warnings.append(note("normals_by_name", n=len(names), samples=names))
             self._leave_out(by_name, note("dropped_normal_name"))
+
+    def _require_plainly_normal(self, names: pd.Index) -> None:
+        """Refuse N1 beside T1, which may as well be two centres, unless they share a patient."""
+        if not names.str.fullmatch(r"(?i)n[\W_]*\d+").all():
+            return
+        if self.patients is not None:
+            others = self.patients.drop(names).dropna()
+            if self.patients[names].isin(others).mean() > 0.5:
+                return
+        raise InputError(
+            f"The samples {listing(names, 4)} may be normal tissue, or a series of tumours. "
+            "If they are tumours, set `samples.normal: keep`. If not, list them in `samples.skip`, "
+            "or give the clinical table a column `sample_type` that says tumour or normal."
+        )
 
     def _one_for_each(self, patients: pd.Series, later: pd.Series) -> None:
         """Keep each patient's sample with the most assays, and of those a primary tumour."""
@@ -358,6 +374,12 @@ class _Choice:
 
     def _require_one_person_each(self, repeated: pd.Series) -> None:
         """Refuse a column whose values several people share, as when each centre counts from 1."""
+        if may_be_categories(repeated):
+            raise InputError(
+                f"{self.clinical.name}: {repeated.name!r} may name patients or only kinds of them, "
+                f"as it holds {listing(repeated.unique(), 4)}. If it names patients, set "
+                f"`samples.patient: {repeated.name}`; if not, `samples.patient: none`."
+            )
         facts = {"of both sexes": recorded_sex(self.table)}
         for name, endpoint in self.study.endpoints.items():
             status = self.clinical.column(self.table, endpoint.event, f"endpoints.{name}.event")

@@ -41,7 +41,7 @@ _HEAD = """\
 # Copy this file as a template for your own study. Paths are relative to it.
 """
 _TAIL = """
-# method: pathme     # pathme, maui or pca
+# method: auto       # or pathme, maui, pca
 # protocol: default  # quick, default or paper
 # k: auto            # or the number of subtypes
 # seed: 0

@@ -336,7 +336,7 @@ def require_correctable(batches: pd.Series, known: pd.DataFrame, source: str) ->
     if batches.isna().any():
         raise InputError(
             f"{start} has no value for {listing(batches.index[batches.isna()])}. Fill it in, or "
-            "leave those samples out with `samples.exclude`."
+            "leave those samples out with `samples.skip`."
         )
     sizes = batches.value_counts().sort_index()
     if (sizes < MIN_BATCH).any():

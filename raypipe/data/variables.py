@@ -13,6 +13,7 @@ from raypipe.data.samples import parse_barcodes
 MIN_KNOWN = 10
 MAX_LEVELS = 30
 RARE = "(rare values)"
+TCGA_SITE = "TCGA tissue source site"
 TECHNICAL = ("batch", "site")
 _MIN_LEVEL, _MAX_CODES = 3, 5
 _DATE = r"\d{4}-\d\d-\d\d.*|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}( .*)?"
@@ -81,6 +82,24 @@ def as_variable(column: pd.Series, *, categorical: bool = False) -> pd.Series | 
     return as_categories(column).mask(column.notna() & ~column.isin(common.index), RARE)
 
 
+def _tcga_sites(samples: Iterable[str]) -> pd.Series:
+    return parse_barcodes(samples)["sample"].str.extract(r"^TCGA-(\w\w)-")[0].rename(TCGA_SITE)
+
+
+def with_tcga_sites(table: pd.DataFrame, batch: str | None) -> pd.DataFrame:
+    """Add the sites in the barcodes to a matched clinical table, if `batch` asks for them.
+
+    Sites too small to correct form one batch, with as many of the next smallest as that takes.
+    """
+    if words(batch or "") != words(TCGA_SITE) or words(TCGA_SITE) in map(words, table):
+        return table
+    sites = _tcga_sites(table.index).set_axis(table.index)
+    sizes = sites.value_counts().sort_index().sort_values(kind="stable")
+    rare = sizes < _MIN_LEVEL
+    rare |= (sizes.cumsum() - sizes < _MIN_LEVEL) & rare.any()
+    return table.assign(**{TCGA_SITE: sites.mask(sites.isin(sizes.index[rare]), RARE)})
+
+
 def recorded_confounders(
     outcomes: Outcomes, samples: Sequence[str], further: Iterable[tuple[str, pd.Series]] = ()
 ) -> Iterator[tuple[str, pd.Series]]:
@@ -94,9 +113,8 @@ def recorded_confounders(
     for header, column in clinical.items():
         if header != batch and (kind := confounder_kind(str(header), column)):
             columns.append((kind, column))
-    sites = parse_barcodes(samples)["sample"].str.extract(r"^TCGA-(\w\w)-")[0]
-    seen = set()
-    for kind, column in [*columns, ("site", sites.rename("TCGA tissue source site")), *further]:
+    seen, sites = set(), [] if TCGA_SITE in clinical else [("site", _tcga_sites(samples))]
+    for kind, column in [*columns, *sites, *further]:
         values = as_variable(column, categorical=kind != "purity")
         if isinstance(values, str):
             continue

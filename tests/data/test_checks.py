@@ -106,9 +106,8 @@ def test_an_assay_that_copies_another_is_named(simulation, ingest):
     logs = np.log(simulation.expression[:100] + 1)
     renamed = logs.set_axis([f"protein{i}" for i in range(100)])
 
-    (warning,) = ingest({"expression": simulation.expression, "protein": renamed}).audit.warnings
-
-    assert "expression and protein hold the same measurements" in str(warning)
+    with pytest.raises(InputError, match="expression and protein hold the same measurements"):
+        ingest({"expression": simulation.expression, "protein": renamed})
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-4])

@@ -211,15 +211,38 @@ def test_a_feature_that_shares_one_value_with_the_times_stays(matrix, ingest, fa
     assert read.cohort.assays["expression"].features == list(values.index)
 
 
-def test_a_column_left_out_for_its_name_alone_is_warned_of(matrix, ingest):
-    table = matrix(samples=[*SAMPLES, "Max"])
+@pytest.mark.parametrize("statistic", ["Mean", "Median", "Max", "Min", "Sum", "SD"])
+@pytest.mark.parametrize("centred", [False, True])
+def test_values_tell_a_statistic_from_a_sample_of_that_name(matrix, read, statistic, centred):
+    table = matrix(60, [statistic, *SAMPLES]) - 8 * centred
+    computed = table[SAMPLES].agg(statistic.lower().replace("sd", "std"), axis=1)
 
-    unlisted = ingest(table)
-    listed = ingest(table, clinical=pd.DataFrame({"sample": table.columns}))
+    assert statistic in read(table)
+    assert list(read(table.assign(**{statistic: computed}))) == SAMPLES
 
-    assert unlisted.cohort.samples == SAMPLES
-    assert "Max" in str(unlisted.audit.warnings[0])
-    assert "Max" in listed.cohort.samples
+
+@pytest.mark.parametrize(("name", "features"), [("REF1", 30), ("PI", 30), ("Max", 10)])
+def test_a_name_that_values_cannot_settle_is_refused_until_the_study_does(
+    matrix, ingest, name, features
+):
+    table = matrix(features, [*SAMPLES, name])
+
+    with pytest.raises(InputError, match=rf"{name} may be samples.*`samples\.skip`"):
+        ingest(table)
+    assert name in ingest(table, clinical=pd.DataFrame({"sample": table.columns})).cohort.samples
+    assert ingest(table, clinical=pd.DataFrame({"sample": SAMPLES})).cohort.samples == SAMPLES
+    assert ingest(table, samples={"skip": [name]}).cohort.samples == SAMPLES
+
+
+def test_a_gene_named_like_an_endpoint_stays_unless_it_holds_that_endpoint(matrix, ingest, facts):
+    logs = matrix(["DSS", "KIT", "PFI", "TP53"])
+    counts = (2**logs).round()
+
+    copied = ingest(logs, clinical=facts.assign(PFI=logs.loc["PFI"]))
+    known = ingest(counts, gene_sets={"set": ["DSS"]})
+
+    for read in (copied, known):
+        assert read.cohort.assays["expression"].features == ["DSS", "KIT", "TP53"]
 
 
 def test_an_endpoint_is_no_feature_in_another_unit_or_coding(matrix, ingest, facts):

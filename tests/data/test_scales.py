@@ -86,6 +86,15 @@ def test_small_linear_values_are_told_from_their_logarithms(top, between):
     assert guess_scale(np.log2(linear * top / 15 + 1), "expression") == "log"
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_small_panel_of_mostly_silent_features_is_told_on_either_scale(seed):
+    linear = 2 ** (draw(40, 60, seed, between=5) + draw(40, 60, seed + 9, between=0)).to_numpy().T
+    linear *= 45 / linear.max()
+
+    assert guess_scale(linear, "mirna") == "linear"
+    assert guess_scale(np.log2(linear + 1), "mirna") == "log"
+
+
 @pytest.mark.parametrize("features", [150, 700])
 @pytest.mark.parametrize("form", ["estimated counts", "logarithms", "sparse counts"])
 def test_depth_parts_no_samples(ingest, features, form):

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from raypipe.data.samples import SampleIndex
+from raypipe.data.variables import TCGA_SITE
 from raypipe.errors import InputError
 
 SAMPLES = [f"P{i:02}" for i in range(12)]
@@ -82,6 +83,60 @@ def test_the_normal_half_of_named_pairs_is_left_out(matrix, ingest, tumour, norm
 
     assert read.cohort.samples == tumours
     assert normal.format(0) in str(read.audit.warnings[0])
+
+
+def test_a_series_named_n_is_dropped_only_where_the_study_says_that_it_is_normal(matrix, ingest):
+    tumours, others = [f"T{i}" for i in range(6)], [f"N{i}" for i in range(4)]
+    table, centres = matrix(samples=tumours + others), [f"{c}{i}" for c in "BKNT" for i in range(3)]
+    paired = pd.DataFrame({"sample": table.columns, "patient": table.columns.str[1:] + "p"})
+
+    with pytest.raises(InputError, match=r"N0, N1, N2, N3 may be normal.*`samples\.normal: keep`"):
+        ingest(table)
+    assert ingest(table, samples={"normal": "keep"}).cohort.samples == others + tumours
+    assert ingest(table, samples={"skip": others}).cohort.samples == tumours
+    assert ingest(table, clinical=paired).cohort.samples == tumours
+    assert ingest(matrix(samples=centres)).cohort.samples == centres
+
+
+def test_kinds_of_donor_merge_nobody(matrix, ingest, read):
+    kinds = ["sibling", "MUD 10/10", "MMUD 9/10", "haplo", "cord", "autologous"]
+    table = matrix(samples=24)
+
+    found = ingest(table, clinical=pd.DataFrame({"sample": table.columns, "donor": kinds * 4}))
+
+    assert len(found.cohort.samples) == 24
+    assert set(found.outcomes.clinical["donor"]) == set(kinds)
+    for unclear in (kinds * 2, [1, 2, 3, 4] * 3):
+        with pytest.raises(
+            InputError, match=r"'donor' may name patients.*`samples\.patient: none`"
+        ):
+            read({"donor": unclear})
+    assert len(read({"donor": kinds * 2}, samples={"patient": "donor"}).cohort.samples) == 6
+
+
+def test_the_sites_in_tcga_barcodes_can_be_the_batch(matrix, ingest, table_of):
+    sites = np.array(["AA"] * 8 + ["BB"] * 6 + ["CC"] * 3 + ["DD"])
+    table = matrix(samples=[f"TCGA-{site}-{i:04}" for i, site in enumerate(sites)])
+
+    study = {"clinical": pd.DataFrame({"age": 60}, table.columns), "batch": TCGA_SITE}
+
+    read = ingest(table + 3 * (sites == "BB"), **study)
+
+    batches = read.outcomes.clinical[read.outcomes.batch]
+    assert batches.value_counts().to_dict() == {"AA": 8, "BB": 6, "(rare values)": 4}
+    assert table_of(read).T.groupby(batches).mean().std().max() < 1e-4
+
+
+def test_an_assay_is_missing_where_its_batch_is_too_small_to_correct(matrix, ingest):
+    clinical = pd.DataFrame({"sample": SAMPLES, "plate": [*"aaaabbbbcccc"]})
+    protein, study = matrix(samples=SAMPLES[:10], seed=1), {"clinical": clinical, "batch": "plate"}
+
+    read = ingest({"expression": matrix(), "protein": protein}, **study)
+
+    assert read.cohort.assays["protein"].measured.tolist() == [True] * 8 + [False] * 4
+    assert "protein is taken as missing for P08, P09" in str(read.audit.warnings[0])
+    with pytest.raises(InputError, match="nothing of P08, P09, P10, P11 can be corrected"):
+        ingest({"expression": matrix().drop(columns=["P08", "P09"]), "protein": protein}, **study)
 
 
 def test_target_barcodes_of_any_length(matrix, ingest):
