@@ -203,12 +203,13 @@ class GeneIndex:
             swap = halves[0].str.match(rf"{ENSEMBL}|\d+$") & ~halves[1].str.fullmatch(r"\d*")
             typed[paired] = halves[0].where(~swap, halves[1])
             other[paired] = halves[1].where(~swap, halves[0])
-        first, other = spell(typed), spell(other)
-        genes = first.where(~first.isin(["", "?", "NA"]) | other.isin(["", "0", "NA"]), other)
-        if len(self._symbols):
-            for candidate in (other, first):
-                known = candidate.map(self._symbols)
-                genes = genes.where(known.isna(), known)
+        candidates = [genes := spell(typed)]
+        if second is not None or paired.any():
+            candidates.insert(0, other := spell(other))
+            genes = genes.where(~genes.isin(["", "?", "NA"]) | other.isin(["", "0", "NA"]), other)
+        for candidate in candidates if len(self._symbols) else ():
+            known = candidate.map(self._symbols)
+            genes = genes.where(known.isna(), known)
         return genes
 
     def _with_bars(self, typed: pd.Series) -> pd.Series:

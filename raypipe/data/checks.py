@@ -36,6 +36,7 @@ DUPLICATE_CORRELATION = 0.9
 OUTLIER_DEVIATIONS = 10
 OUTLIER_RATIOS = (1.5, 2.5)
 _SAME = 0.05
+_COPY_CORRELATION = 0.98  # Two platforms do not agree so well on a typical feature.
 _ALL_PAIRS, _TREES, _LEAF = 2_000, 12, 64
 _NEIGHBOUR_CELLS, _MOST_THINNING = 4_000_000, 8
 
@@ -79,7 +80,7 @@ def check_samples(
             audit.note("Checks", note("duplicates_not_checked"))
         elif len(audit.warnings) == before:
             audit.note("Checks", note("no_duplicates", assays=screened))
-        _refuse_copies(profiles)
+        _check_copies(profiles, audit)
         _check_labels(assays, profiles, samples, audit, together)
 
 
@@ -109,8 +110,8 @@ def _require_distinct(profiles: Mapping[str, pd.DataFrame], n_assays: int) -> No
         )
 
 
-def _refuse_copies(profiles: Mapping[str, pd.DataFrame]) -> None:
-    """Refuse an assay most of whose features are in another, under any name and scale."""
+def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
+    """Refuse an assay that is in another, under any name and scale; warn of a second platform."""
     for a, b in combinations(profiles, 2):
         names = profiles[a].index.intersection(profiles[b].index).sort_values()[:200]
         if len(names) < MIN_SHARED:
@@ -120,11 +121,14 @@ def _refuse_copies(profiles: Mapping[str, pd.DataFrame]) -> None:
         alike = abs(x[:, :: max(1, x.shape[1] // 50)].T @ y) / len(names)
         second, best = np.sort(alike, axis=1)[:, -2:].T
         # Features that follow one strong subtype are as like many others as they are like one.
-        if np.mean((best > DUPLICATE_CORRELATION) & (1 - best <= 0.3 * (1 - second))) > 0.5:
+        if np.mean((best > DUPLICATE_CORRELATION) & (1 - best <= 0.3 * (1 - second))) <= 0.5:
+            continue
+        if np.median(best) > _COPY_CORRELATION:
             raise InputError(
                 f"{a} and {b} hold the same measurements, which would count twice and seem to "
                 "confirm each other. Check their paths, or remove one."
             )
+        audit.warnings.append(note("assay_copied", assays=[a, b]))
 
 
 def _neighbourhoods(scores: np.ndarray) -> Iterator[np.ndarray]:

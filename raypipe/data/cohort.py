@@ -101,7 +101,7 @@ class _Values:
         vars(assay)["values"] = values
 
 
-Assay.values = _Values()  # type: ignore[assignment, misc]
+Assay.values = _Values()  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

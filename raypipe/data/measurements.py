@@ -437,7 +437,9 @@ def _clinical_rows(
 ) -> np.ndarray:
     """Tell which rows hold clinical data. `table` is indexed by the columns of `matrix`."""
     traits, text = KINDS[spec.kind], pa.array(matrix.rows, pa.string())
-    keys = pc.utf8_lower(pc.replace_substring_regex(text, r"[^\pL\pN]+", ""))
+    # Unicode's classes of letters are slow to compile.
+    marks = r"[\W_]+" if pc.all(pc.string_is_ascii(text)).as_py() else r"[^\pL\pN]+"
+    keys = pc.utf8_lower(pc.replace_substring_regex(text, marks, ""))
     declared = set(map(label_key, study.clinical_columns))
     outcomes = {label_key(h) for one in study.endpoints.values() for h in (*one.time, one.event)}
 

@@ -144,6 +144,8 @@ def _one_tumour_each(
     tumours: Mapping[str, pd.DataFrame], study: Inputs, audit: Audit
 ) -> dict[str, pd.DataFrame]:
     """Keep the tumour of each patient that most assays have, and one column of it in each."""
+    if not any(table["barcode"].any() for table in tumours.values()):
+        return dict(tumours)
     coded = pd.concat(tumours.values()).dropna(subset="tissue")
     # Blood and marrow at diagnosis hold the same tumour.
     coded["tumour"] = coded["rank"].where(coded["rank"] > LATER, PRIMARY)

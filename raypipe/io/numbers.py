@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 MISSING = (
     r"(?i)^(|na|n/a|n\.a\.|-?nan|<na>|null|none|\.|'?--?|\?|unknown|not reported|not available"
-    r"|\[[a-z ]+\]|#n/[ad]|#n[vb]|#н/д|#[¡¿]?[\pL/0]+[!?]|n\. def\.)$"
+    r"|\[[a-z ]+\]|#n/[ad]|#n[vb]|#н/д|#[^\s!?]+[!?]|n\. def\.)$"
 )
 _SPACES = r"[\s\x{a0}\x{202f}]"
 

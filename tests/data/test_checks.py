@@ -106,8 +106,13 @@ def test_an_assay_that_copies_another_is_named(simulation, ingest):
     logs = np.log(simulation.expression[:100] + 1)
     renamed = logs.set_axis([f"protein{i}" for i in range(100)])
 
+    noisy = renamed + np.random.default_rng(0).normal(0, 0.1, renamed.shape)
+
+    (warning,) = ingest({"expression": simulation.expression, "protein": noisy}).audit.warnings
+
+    assert "expression and protein measure nearly the same" in str(warning)
     with pytest.raises(InputError, match="expression and protein hold the same measurements"):
-        ingest({"expression": simulation.expression, "protein": renamed})
+        ingest({"expression": 2 * logs + 1, "protein": renamed})
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-4])

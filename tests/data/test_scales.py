@@ -210,9 +210,9 @@ def test_large_values_stay_where_the_scale_allows_them(ingest, table_of):
     ratios.iloc[3, 5] = 45
     assays = {"copy_number": ratios, "expression": {"path": ratios, "scale": "none"}}
 
-    read = ingest(assays)
+    read = {name: table_of(ingest({name: assay}), name) for name, assay in assays.items()}
 
-    assert [table_of(read, name).iloc[3, 5] for name in assays] == [45, 45]
+    assert [table.iloc[3, 5] for table in read.values()] == [45, 45]
 
 
 def test_a_staining_score_of_zero_is_a_value(ingest):

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.data import transforms
 from raypipe.errors import InputError, StorageError
-from raypipe.io import spill
+from raypipe.io import delimited, spill
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -73,10 +74,14 @@ def test_an_assay_on_disk_gives_the_same_cohort(
 
 
 def test_a_wide_matrix_is_never_held_whole(ingest, tmp_path, monkeypatch):
-    row = "\t".join(map(str, np.arange(2_000) % 97 / 100))
-    header = "\t".join(["probe", *(f"P{i}" for i in range(2_000))])
+    row = "\t".join(map(str, np.arange(800) % 97 / 100))
+    header = "\t".join(["probe", *(f"P{i}" for i in range(800))])
     path = tmp_path / "wide.tsv"
-    path.write_text("\n".join([header, *(f"cg{i:08}\t{row}" for i in range(10_000))]))
+    path.write_text("\n".join([header, *(f"cg{i:08}\t{row}" for i in range(8_000))]))
+    monkeypatch.setattr(delimited, "_FIRST_BLOCK", 2**16)
+    monkeypatch.setattr(delimited, "_BLOCK", 2**16)
+    monkeypatch.setattr(transforms, "_RANKED_IN_A_TASK", 2**17)
+    monkeypatch.setattr(spill, "_TILE_CELLS", 2**17)
     monkeypatch.setattr(spill, "MAX_IN_MEMORY", 2**20)
 
     tracemalloc.start()
@@ -86,7 +91,7 @@ def test_a_wide_matrix_is_never_held_whole(ingest, tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
 
-    assert peak < 4 * 2_000 * 10_000
+    assert peak < 4 * 800 * 8_000
 
 
 def test_a_full_disk_is_named(monkeypatch):
