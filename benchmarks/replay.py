@@ -1,12 +1,14 @@
 """Time every task of a run and all the code between them, and replay that on any number of cores.
 
-The run is inline, with every library loaded beforehand. A task waits for the code that submitted
-it, and that code for the tasks whose results it takes. An actor or a trial does one thing at a
-time. `--ray` measures what Ray costs at the start and for each task and trial, and sets the replay
-against real runs on one and two workers.
+The run is inline, with every library loaded beforehand, and copies what Ray would send. A task
+waits for the code that submitted it, and that code for the tasks whose results it takes. An actor
+or a trial does one thing at a time. `--ray` measures what Ray costs for each task and trial, and
+`--check` sets the replay against real runs on one and two workers.
 """
 
+import gc
 import os
+import pickle
 import pkgutil
 import resource
 import subprocess
@@ -16,10 +18,13 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
+
+from ray import cloudpickle
 
 import raypipe
 from benchmarks.common import arguments, command, show, study_file
@@ -70,11 +75,15 @@ class Trace:
 
     def map(self, task: Any, shared: Any, items: Any, receive: Any, *, stacked: bool) -> None:
         name, fork, ends = self.name or task.__name__, self.now, []
+        self.then(f"sending {name}", [fork])
+        job, fork = _sent((task, shared)), self.now
+        items = {position: _sent(item) for position, item in items.items()}
         for position, item in items.items():
             done = self.then(name, [fork], TASK)
-            result = task(shared, item, "cpu")
+            task, shared = job()
+            result = _sent(task(shared, item(), "cpu"))
             ends.append(self.then(f"receiving {name}", [done], fork.host))
-            receive(position, result)
+            receive(position, result())
         self.then(f"after {name}", ends or [fork], fork.host)
 
     def spread(self, function: Any, items: Iterable[Any]) -> Iterator[Any]:
@@ -113,6 +122,13 @@ class Trace:
             ends.append(self.now)
         self.then("after joining", ends or [fork], fork.host)
         return answers
+
+
+def _sent(value: Any) -> Callable[[], Any]:
+    """Copy a value as Ray's object store does, and return the function that unpacks it."""
+    buffers: list[pickle.PickleBuffer] = []
+    header = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return partial(pickle.loads, header, buffers=[buffer.raw().tobytes() for buffer in buffers])
 
 
 def _name(function: Any) -> str:
@@ -232,7 +248,9 @@ def trace_run(file: str, out: Path, settings: dict[str, Any]) -> list[Node]:
     for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
         if not module.name.startswith(("raypipe.__main__", "raypipe.execution.ray")):
             import_module(module.name)
-    import_module("optuna")
+    for library in ("optuna", "scipy.stats", "sklearn.svm", "sklearn.manifold"):
+        import_module(library)
+    gc.set_threshold(raypipe.GARBAGE_THRESHOLD)
     with tracing() as trace:
         raypipe.run(file, out, quiet=True, engine="inline", **settings)
     return trace.nodes
@@ -288,6 +306,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="to keep the run, and reuse its finished stages")
     parser.add_argument("--ray", action="store_true")
+    parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder, settings = Path(scratch), parse_overrides(options.set)
@@ -302,7 +321,7 @@ def main() -> None:
             for cores, seconds in times.items()
         ]
         show(f"Replayed without start-up, at {costs}; the trace took {peak:.1f} GiB", rows)
-        if options.ray:
+        if options.check:
             against_ray(file, nodes, costs, folder, settings)
 
 

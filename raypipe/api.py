@@ -394,14 +394,14 @@ def report(
 
     version, output = load(run).version, Output(run)
     source = Source.of(version)
+    drawn = draw(anonymised(source) if anonymous else source)
     if not anonymous and out is None:  # Only beside its tables can a page link to them.
-        page, path = draw(source).html.encode(), f"results/{REPORT}"
+        page, path = drawn.html.encode(), f"results/{REPORT}"
         recorded = version.record["files"].get(REPORT) == checksum(page)
         if recorded and output.root.read(path) in (None, page):
             output.root.write_new({path: page})
             return f"{output.root.uri}/{path}"
-    drawn = draw(anonymised(source) if anonymous else source, links=False)
-    page = drawn.html.encode()
+    page = drawn.without_links.encode()
     for warning in drawn.warnings:
         warnings.warn(str(warning), stacklevel=2)
     stem = "report-anonymous" if anonymous else "report"
