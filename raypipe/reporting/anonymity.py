@@ -115,7 +115,8 @@ def _revealing(source: Source) -> list[str]:
     """
     cells = source.rows("patient_characteristics").reindex(columns=["variable", "level"])
     numeric = cells["variable"][cells["level"] == "median (IQR)"]
-    counted = [*source.outcomes.labels, *cells["variable"][~cells["variable"].isin(numeric)]]
+    labels = source.rows("label_counts").get("label", [])
+    counted = [*labels, *cells["variable"][~cells["variable"].isin(numeric)]]
     shown, revealing = list[np.ndarray](), []
     for name in dict.fromkeys(counted):
         codes = pd.factorize(source.outcomes.clinical[name])[0]

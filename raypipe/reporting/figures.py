@@ -16,6 +16,7 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba, to_rgba_array
@@ -24,7 +25,7 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ft2font import LoadFlags
 from matplotlib.style import context
 from matplotlib.text import Text
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 from matplotlib.transforms import Affine2D, ScaledTranslation
 
 from raypipe.reporting.marks import POINTS, Label, Picture, Shapes
@@ -34,6 +35,7 @@ WIDTH, LINE, SIZE, _NARROWEST = 7.2, 0.14, 7, 3.3
 MILLIMETRES = 25.4
 INK, GREY, PALE = "#222222", "#666666", "#dddddd"
 _FONT = "DejaVu Sans"  # It ships with matplotlib, and is wider than any that may stand in for it.
+_TICK, _PAD = 2.5, 3.5
 _STYLE: dict[Any, Any] = {
     "font.size": SIZE,
     "font.sans-serif": [_FONT, "Arial"],
@@ -46,10 +48,15 @@ _STYLE: dict[Any, Any] = {
     "axes.linewidth": 0.6,
     "axes.titley": 1.0,
     "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-20, 20),
     "image.composite_image": False,
     "lines.linewidth": 1.2,
     "lines.markersize": 3.5,
-    **{f"{axis}tick.major.{key}": v for axis in "xy" for key, v in (("size", 2.5), ("width", 0.6))},
+    **{
+        f"{axis}tick.major.{key}": v
+        for axis in "xy"
+        for key, v in (("size", _TICK), ("width", 0.6))
+    },
 }
 _EMPTY = (
     '<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink" '
@@ -267,7 +274,7 @@ class Sheet(Figure):
         self.set_size_inches(before[0] * across, before[1] * down, forward=False)
         if (shrunk := min(across, down)) < 1:
             for axes in self.axes:
-                axes.tick_params(pad=3.5 * shrunk, length=2.5 * shrunk)
+                axes.tick_params(pad=_PAD * shrunk, length=_TICK * shrunk)
             for text in self.findobj(Text):
                 text.set_fontsize(shrunk * float(text.get_fontsize()))
             for lines in self.findobj(LineCollection):
@@ -292,11 +299,42 @@ class Sheet(Figure):
             return self._panels_svg() + "</svg>\n"
         self._place()
         wide, tall = (self.get_size_inches() * POINTS).round(2)
-        start = _EMPTY.format(wide=wide, tall=tall)
+        start, layers = _EMPTY.format(wide=wide, tall=tall), self._layers()
         if self._boxes:
+            scales = [
+                a for axes in self._boxes for a in (axes.xaxis, axes.yaxis) if a.get_visible()
+            ]
+            locators = [axis.get_major_locator() for axis in scales]
+            with house_style():
+                layers += [mark for axis in scales for mark in self._ticks(axis)]
+            for axis in scales:
+                axis.set_major_locator(NullLocator())
             start = self._panels_svg()
-        marks = "\n".join(mark.svg() for mark in self._layers())
+            for axis, locator in zip(scales, locators, strict=True):
+                axis.set_major_locator(locator)
+        marks = "\n".join(mark.svg() for mark in layers)
         return f"{start}<g font-family=\"'{_FONT}', Arial, sans-serif\">\n{marks}\n</g>\n</svg>\n"
+
+    def _ticks(self, axis: Axis) -> Iterator[Shapes | Label]:
+        """Yield the ticks of an axis as matplotlib would draw them."""
+        (left, top, width, height), across = self._boxes[axis.axes], axis is axis.axes.xaxis
+        low, high = axis.axes.get_xlim() if across else axis.axes.get_ylim()
+        values, tick = axis.get_majorticklocs(), _TICK / POINTS
+        outline = np.array([[-0.3, 0], [0.3, 0], [0.3, _TICK], [-0.3, _TICK]]) / POINTS
+        for value, text in zip(
+            values, axis.get_major_formatter().format_ticks(list(values)), strict=True
+        ):
+            if not -1e-9 <= (share := (value - low) / (high - low)) <= 1 + 1e-9:
+                continue
+            x, y = (
+                (left + share * width, top + height)
+                if across
+                else (left - tick, top + (1 - share) * height)
+            )
+            yield Shapes((outline if across else outline[:, ::-1])[None] + (x, y), "black")
+            shift = (0, _TICK + _PAD + 0.76 * SIZE) if across else (-_PAD, 0.38 * SIZE)
+            x, y = x + shift[0] / POINTS, y + shift[1] / POINTS
+            yield Label(x, y, _printable(text), "center" if across else "right", SIZE, "black")
 
     def _panels_svg(self) -> str:
         """Return what matplotlib draws, without the closing tag."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from raypipe.prediction.training import relative_risks
 from raypipe.reporting.answer import listed
 from raypipe.reporting.blocks import Blocks, Cell, Part, Plot, Table, Text, chip, public, tabulate
 from raypipe.reporting.figures import DIVERGING, LIMIT, LINE, WIDTH, Group, Rows, Sheet, diverging
@@ -105,6 +104,8 @@ def markers(source: Source) -> Blocks:
 
 def risks(source: Source) -> Blocks:
     """Each subtype's risk in the training cohort and in this one."""
+    from raypipe.prediction.training import relative_risks  # Slow to import.
+
     for endpoint, then in source.entry("risks").items():
         if len(table := source.rows("survival_by_cluster", endpoint=endpoint)):
             table = table.assign(

@@ -130,7 +130,8 @@ def test_a_large_cohort_is_thinned_without_losing_a_cluster(sizes):
 
 def labels_of(svg):
     texts = ElementTree.fromstring(svg).iterfind(".//{*}text")
-    return sorted((t.text, round(float(t.get("x")), 0), round(float(t.get("y")), 0)) for t in texts)
+    found = sorted((t.text, float(t.get("x")), float(t.get("y"))) for t in texts)
+    return [text for text, *_ in found], [place for _, *place in found]
 
 
 def test_a_long_curve_is_thinned_and_stays_on_its_course(source):
@@ -160,8 +161,11 @@ def test_a_notebook_gets_the_answer_and_figures(result, matrices, tmp_path):
     loaded = raypipe.load(matrices[0])
     loaded.figure("consensus").savefig(tmp_path / "consensus.pdf")
     assert (tmp_path / "consensus.pdf").read_bytes().startswith(b"%PDF")
-    shown, stored = loaded.figure("map")._repr_svg_(), loaded.version.read("figures/map.svg")
-    assert labels_of(shown) == labels_of(stored)
+    for name in ("map", "consensus"):
+        shown, stored = loaded.figure(name)._repr_svg_(), loaded.version.read(f"figures/{name}.svg")
+        (words, places), (expected, drawn) = labels_of(stored), labels_of(shown)
+        assert words == expected
+        np.testing.assert_allclose(places, drawn, atol=0.3)
     with pytest.raises(raypipe.InputError, match="heatmap"):
         loaded.figure("survival")
 
