@@ -164,10 +164,10 @@ class Report(NamedTuple):
         return {**figures, name: self.html.encode()}
 
 
-def draw(source: Source, *, links: bool = True) -> Report:
+def draw(source: Source) -> Report:
     """Return the report. A part that fails leaves a note and a warning, and costs nothing else.
 
-    With `links` the page is to lie beside the tables, and links to those that it names.
+    The page is to lie beside the tables, and links to those that it names.
     """
     report = Report("", {}, {}, list(unmet_options(source)), source.options.formats)
     with house_style(), threadpool_limits(1):  # Threads may change a sum's last digit, and a map.
@@ -190,9 +190,7 @@ def draw(source: Source, *, links: bool = True) -> Report:
             sections={heading: blocks for heading, blocks in drawn.items() if blocks},
             unfolded=(SEARCH, MAIN),
             svgs=report.svgs,
-            linked=partial(
-                _linked, set(source.tables) if links and not source.anonymous else set()
-            ),
+            linked=partial(_linked, set(source.tables) if not source.anonymous else set()),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
