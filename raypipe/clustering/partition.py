@@ -19,6 +19,7 @@ from raypipe.stats.scaling import directions
 from raypipe.storage.records import Findings, Record, Stored, nest
 
 _DIMENSIONS, _FAR_AWAY, _CLEARLY_CLOSER = 30, 3, 0.02
+_NUDGES, _INSIDE = 200, 1e-4
 
 
 def fit_centroids(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:
@@ -85,7 +86,33 @@ def fit_assigner(profiles: np.ndarray, weights: np.ndarray, clusters: np.ndarray
             rule = Assigner(centre, axes, fit_centroids(points + offset, clusters), numbers, offset)
             closest = rule.similarities(profiles).argmax(axis=1)
             rules.append(((closest == labels).mean() - handicap, rule))
-    return max(rules, key=lambda scored: scored[0])[1]
+    return _nudged(max(rules, key=lambda scored: scored[0])[1], profiles, labels)
+
+
+def _nudged(rule: Assigner, profiles: np.ndarray, labels: np.ndarray) -> Assigner:
+    """Turn the centroids just far enough to take in the samples that they misplace.
+
+    This is the relaxation method of Motzkin and Schoenberg (1954). Where no linear rule places
+    everyone, the step that misplaced the fewest is kept.
+    """
+    points = directions(rule.coordinates(profiles))
+    # Seen from afar all points share one direction, along which a move would separate nothing.
+    across = points - np.outer(points @ points.mean(axis=0), points.mean(axis=0))
+    across /= np.vecdot(across, across).clip(1e-12)[:, None]
+    centroids, best, fewest = rule.centroids, rule.centroids, len(labels)
+    one_hot = np.eye(len(best))
+    for _ in range(_NUDGES):
+        cosines = points @ centroids.T
+        closest = cosines.argmax(axis=1)
+        wrong = np.flatnonzero(closest != labels)
+        if len(wrong) < fewest:
+            fewest, best = len(wrong), centroids
+        if fewest == 0:
+            break
+        short = cosines[wrong, closest[wrong]] - cosines[wrong, labels[wrong]] + _INSIDE
+        moves = (one_hot[labels[wrong]] - one_hot[closest[wrong]]).T * short
+        centroids = directions(centroids + moves @ across[wrong] / len(wrong))
+    return rule._replace(centroids=best)
 
 
 class Margins(NamedTuple):
