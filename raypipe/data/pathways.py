@@ -89,7 +89,7 @@ def map_pathways(
 ) -> Pathways:
     """Return the pathways that have enough features, each distinct one once.
 
-    `known` are the names in the gene tables, if there are any.
+    `known` are the distinct names in the gene tables, if there are any.
     """
     found: Pathways = {}
     for name, assay in assays.items():
@@ -97,7 +97,8 @@ def map_pathways(
         features = members["feature"].to_numpy(np.int64)
         for pathway, rows in members.groupby("set").indices.items():
             found.setdefault(str(pathway), {})[name] = features[rows]
-        genuine = assay.genes["gene"].isin(known) | assay.genes["gene"].isin(sets["gene"])
+        genuine = assay.genes["gene"].isin(sets["gene"])
+        genuine |= known.get_indexer(pd.Index(assay.genes["gene"])) >= 0
         linked = assay.discovery[assay.genes["feature"][genuine].unique()].sum()
         counts = {"n": assay.discovery.sum(), "in_sets": members["feature"].nunique()}
         code = "assay_coverage" if len(known) else "assay_coverage_without_table"

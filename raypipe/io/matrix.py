@@ -62,7 +62,7 @@ _SECOND_NAMES = ("entrezgeneid", "entrezid", "entrez", "locusid", "ensemblid", "
 _TOTALS = r"(?i)(grand )?totals?:?|sum:?"
 _PROBE_ROWS = 50
 _CELLS_AT_ONCE, _COLUMNS_AT_ONCE = 2**22, 2**12
-_BLOCKS_IN_A_TASK = 16
+_BLOCKS_IN_A_TASK = 24
 MAX_VALUE = 1e15
 EXTENSIONS = (".h5ad", ".h5mu")
 

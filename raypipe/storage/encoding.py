@@ -21,9 +21,9 @@ _CHUNK_BYTES = 1 << 24  # One Parquet value cannot exceed 2 GiB.
 
 def encode_frame(frame: pd.DataFrame) -> bytes:
     """Return the frame, without its index, as Parquet."""
-    return _encode(
-        pa.Table.from_pandas(frame, preserve_index=False, nthreads=1), compression="zstd"
-    )
+    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+    repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+    return _encode(table, compression="zstd", use_dictionary=repeating)
 
 
 def decode_frame(content: bytes) -> pd.DataFrame:
@@ -119,7 +119,9 @@ def _decode(content: bytes) -> pa.Table:
 
 
 SUMMARY = "summary.json"
-_FORMULA_START = r"^([\s\v\x1c-\x1f\x85\pZ]*[=+\-@]|[\t\r])"
+# Unicode's spaces are spelt out, as their class is slow to compile.
+_SPACE = r"\s\v\x1c-\x1f\x85\xa0\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}"
+_FORMULA_START = rf"^([{_SPACE}]*[=+\-@]|[\t\r])"
 
 
 def render(tables: Mapping[str, pd.DataFrame], summary: Mapping[str, Any]) -> dict[str, bytes]:
@@ -145,18 +147,20 @@ def _cells(column: pd.Series) -> pa.Array:
     # all text, and print whole floats as integers.
     if is_float_dtype(column):
         text = pa.array(column, from_pandas=True).cast(pa.string())
-        whole = pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))
-        text = pc.if_else(whole, pc.binary_join_element_wise(text, ".0", ""), text)
+        if pc.any(whole := pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))).as_py():
+            text = pc.if_else(whole, pc.binary_join_element_wise(text, ".0", ""), text)
     else:
         # Each distinct value is spelt once: a long table repeats its assays, clusters and genes.
         codes, distinct = column.factorize()
         text = pa.array(distinct.astype("string"), pa.string())
         text = text if is_numeric_dtype(column) else _guarded(text)
         text = text.take(pa.array(codes, mask=codes < 0))
-    return text.fill_null("")
+    return text.fill_null("") if text.null_count else text
 
 
 def _guarded(text: pa.Array) -> pa.Array:
+    if not pc.any(pc.match_substring_regex(text, r'^[^A-Za-z0-9]|["\t\n\r]')).as_py():
+        return text
     text = pc.replace_substring_regex(text, _FORMULA_START, r"'\0")
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(pc.match_substring_regex(text, r'["\t\n\r]'), quoted, text)

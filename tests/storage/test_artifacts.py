@@ -163,6 +163,15 @@ def test_a_store_whose_package_is_absent_is_refused_with_its_name(scheme, packag
         Location.of(f"{scheme}://bucket/out")
 
 
+def test_no_kind_of_space_hides_a_formula():
+    spaces = [
+        space for space in map(chr, range(0x10000)) if space.isspace() and space not in "\t\n\r"
+    ]
+
+    for space in spaces:
+        assert to_tsv(pd.DataFrame({"a": [f"{space}=1"]})).decode() == f"a\n'{space}=1\n"
+
+
 def test_exported_text_stays_text():
     names = ["=1+1", "+x", "-x", "@x", " =1", 'a\t"b"\n=1', "a\r=1", "007"]
     table = pd.DataFrame({"sample": names, "=SUM(A1)": -1.5})
