@@ -31,7 +31,7 @@ _BYTES_PER_DISTANCE, _MIXTURES_PER_TASK = 32, 50
 _MAX_STACK, _BYTES_PER_FACTOR_ENTRY, _ENTRIES_PER_TASK = 500, 48, 2**21
 RESAMPLE_STARTS, _RESAMPLE_STEPS = 4, 50
 _RESAMPLE_RANK = 32
-_NULL_RUNS_MEET = 0.05
+_NULL_RUNS_MEET = 0.1
 """The optima of permuted data lie far apart, so its runs can be merged early."""
 
 

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 MEET_WITHIN = 0.01
-_BASIS_STEPS, _COEFFICIENT_STEPS, _STRIDE = 2, 4, 1.8
+_BASIS_STEPS, _COEFFICIENT_STEPS, _STRIDE = 2, 8, 1.8
 _CHECK_EVERY = 5
-_SUBSET_ITERATIONS = 30
+_SUBSET_ITERATIONS, _SUBSET_COEFFICIENT_STEPS = 30, 4
 _MAX_REVIVALS = 10
 _CALM_STEPS = 3  # Momentum from a new component's first, large steps would carry it past zero.
 
@@ -118,7 +118,7 @@ def factorise(
     ended, ended_prints = leader[:0], data.new_empty(0, probe.numel())
 
     for iteration in range(1, max_iterations + 1):
-        step = _iterate(runs, whole, beta)
+        step = _iterate(runs, whole, beta, _COEFFICIENT_STEPS)
         if iteration % _CHECK_EVERY and iteration < max_iterations:
             continue
         size = _length(step) / _length(runs.coefficients)
@@ -179,7 +179,7 @@ def label_from_subsets(
     np.put_along_axis(included, subsets[:, None], 1, axis=2)
     runs = _start(data.new_tensor(matrix.T[starts]), low_rank, data.new_tensor(included))
     for iteration in range(_SUBSET_ITERATIONS):
-        _iterate(runs, low_rank, beta / scale)
+        _iterate(runs, low_rank, beta / scale, _SUBSET_COEFFICIENT_STEPS)
         if iteration % _CHECK_EVERY == 0:
             _balance(runs, beta / scale)
             _revive(runs, data)
@@ -227,11 +227,11 @@ def _learnt(runs: _Runs, coefficients: Tensor) -> Tensor:
     return coefficients * runs.included if runs.included.numel() else coefficients
 
 
-def _iterate(runs: _Runs, data: _Data, beta: float) -> Tensor:
+def _iterate(runs: _Runs, data: _Data, beta: float, steps: int) -> Tensor:
     """Update H, then B, from the points that momentum reached. Return the step that H took."""
     rate, keep = _rates(_gram(runs.basis_ahead) + beta)
     pull = _times(runs.basis_ahead, data.factors).mul_(rate)
-    coefficients = _descend(runs.coefficients_ahead, pull, keep, _COEFFICIENT_STEPS)
+    coefficients = _descend(runs.coefficients_ahead, pull, keep, steps)
     learnt = _learnt(runs, coefficients)
     gram = _gram(learnt)
     gram.diagonal(dim1=1, dim2=2).add_(1)
@@ -263,9 +263,9 @@ def _rates(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 def _descend(factor: Tensor, pull: Tensor, keep: Tensor, steps: int) -> Tensor:
     """Take projected gradient steps. After an odd number, momentum would swell their overshoot."""
-    for _ in range(steps):
-        factor = torch.bmm(keep, factor).add_(pull).clamp_min_(0)
-    return factor
+    for _ in range(steps - 1):
+        factor = torch.baddbmm(pull, keep, factor).clamp_min_(0)
+    return pull.baddbmm_(keep, factor).clamp_min_(0)
 
 
 def _balance(runs: _Runs, beta: float) -> None:

@@ -6,7 +6,7 @@ No network has bent these, so none can have made a gap in them.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from scipy.spatial.distance import pdist
@@ -59,34 +59,54 @@ def some(rows: np.ndarray, most: int) -> np.ndarray:
 
 
 def quantile_residuals(binary: np.ndarray) -> np.ndarray:
-    """Return 0s and 1s as randomised quantile residuals (Dunn and Smyth 1996) from their margins.
+    """Turn 0s and 1s, in place, into randomised quantile residuals (Dunn and Smyth 1996).
 
     The model gives each patient a burden and each gene a frequency, fitted so that it expects every
     row's and column's total. If nothing else is at work, the residuals are independent Gaussians.
     """
-    seen, hits = ~np.isnan(binary), np.nan_to_num(binary)
-    logits = np.full(binary.shape, -2, np.float32)
-    for axis in (0, 1) * 10:
-        chance = expit(logits) * seen
-        information = (chance * (1 - chance)).sum(axis, keepdims=True).clip(1e-3)
-        logits += ((hits - chance).sum(axis, keepdims=True) / information).clip(-1, 1)
-    chance, draws = expit(logits), np.random.default_rng(0).random(binary.shape, np.float32)
-    quantiles = np.where(hits > 0, 1 - draws * chance, draws * (1 - chance))
-    return np.where(seen, ndtri(quantiles.clip(1e-5, 1 - 1e-5)), np.nan)
+    seen, hits = ~np.isnan(binary), binary > 0
+    # Patients with the same total on the same panel share their fit, as do such genes.
+    totals = hits.sum(axis=1), hits.sum(axis=0)
+    patients, genes = (
+        equal_rows(np.column_stack([equal_rows(pattern).kind, total]))
+        for pattern, total in zip((seen, seen.T), totals, strict=True)
+    )
+    covered = seen[np.ix_(patients.first, genes.first)]
+    logits = np.full(covered.shape, -2.0)
+    margins = [
+        (0, totals[1][genes.first], covered * patients.counts[:, None]),
+        (1, totals[0][patients.first, None], covered * genes.counts),
+    ]
+    for axis, total, weights in margins * 10:
+        expected = (chance := expit(logits)) * weights
+        information = (expected * (1 - chance)).sum(axis, keepdims=True).clip(1e-3)
+        logits += ((total - expected.sum(axis, keepdims=True)) / information).clip(-1, 1)
+    chances, rng = expit(logits).astype(np.float32)[:, genes.kind], np.random.default_rng(0)
+    for start in range(0, len(binary), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        chance = chances[patients.kind[rows]]
+        draws = rng.random(chance.shape, np.float32)
+        quantiles = np.where(hits[rows], 1 - draws * chance, draws * (1 - chance))
+        binary[rows] = np.where(seen[rows], ndtri(quantiles.clip(1e-5, 1 - 1e-5)), np.nan)
+    return binary
 
 
-def _standardised(source: Source, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _standardised(
+    source: Source, rows: np.ndarray, order: Literal["C", "F"] = "C"
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the features that vary most among `rows`: their positions, values and former SDs."""
     if source.eligible is None:
         width = source.values.shape[1]
         return np.arange(width), source.values[rows].astype(float), np.ones(width)
     scaler = fit_scaler(source.values[some(rows, MOST_CLUSTERED)], source.eligible, source.limit)
-    standard = np.empty((len(rows), len(scaler.columns)), np.float32)
+    standard = np.empty((len(rows), len(scaler.columns)), np.float32, order)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         block = source.values[rows[start : start + _ROWS_AT_ONCE]]
-        own = block[:, scaler.columns] if scaler.binary else scaler.standardise(block)
+        own = block.take(scaler.columns, axis=1) if scaler.binary else scaler.standardise(block)
         standard[start : start + _ROWS_AT_ONCE] = own
-    return scaler.columns, quantile_residuals(standard) if scaler.binary else standard, scaler.scale
+    if scaler.binary and standard.size:
+        quantile_residuals(standard)
+    return scaler.columns, standard, scaler.scale
 
 
 def centred_within(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
@@ -324,10 +344,9 @@ def pathway_part(
     unit = directions((profiles - profiles.mean(axis=0)).T).astype(np.float32, order="C") * n**0.5
     linear, (strength, width) = np.zeros_like(unit), np.zeros((2, len(members)))
     read = np.isin(np.arange(source.values.shape[1]), np.concatenate(members))
-    columns, values, _ = _standardised(
-        source._replace(eligible=read, limit=len(read)), np.arange(n)
-    )
-    values, position = values.T.astype(np.float32, order="C"), np.full(len(read), -1)
+    source = source._replace(eligible=read, limit=len(read))
+    columns, values, _ = _standardised(source, np.arange(n), "F")
+    values, position = values.T, np.full(len(read), -1)
     np.copyto(values, 0, where=np.isnan(values))
     position[columns] = np.arange(len(columns))
     for j, features in enumerate(members):

@@ -165,24 +165,24 @@ def _measure(job: _Job, work: Work, known: Space | None = None) -> _Measured:
     PathME alone is judged by its pathways alone. A `known` space gives the assays and outliers.
     """
     (embedding, cohort), settings = job.inputs[:2], job.settings
-    profiles, everyone = embedding.profiles, np.arange(len(embedding.profiles))
+    profiles = embedding.profiles
     if cohort:
         sources = assay_sources(cohort)
     else:
         sources = [Source("scores", _unsquashed(profiles) if job.table else profiles)]
-    steps: list[Callable[[], Any]] = (
-        [] if known else [partial(Block.fit, s, everyone) for s in sources]
-    )
+    steps: list[Callable[..., Any]] = []
+    if not known:
+        steps += [partial(_block, at=at) for at in range(len(sources))]
     n_blocks, columns, alone = len(steps), np.empty(0, int), False
     for method, own in job.columns.items():
         if cohort and embed.METHODS[method].NEEDS_PATHWAYS:
             columns, alone = own, settings.methods == [method] and not settings.in_consensus
             pathways = [cohort.pathways.get(name, {}) for name in embedding.scores.columns[1:][own]]
             scores = profiles[:, own]
-            for source in sources:
+            for at, source in enumerate(sources):
                 members = [pathway.get(source.name, np.empty(0, int)) for pathway in pathways]
-                steps.append(partial(pathway_part, source, members, scores))
-    done = in_tasks(work, "components", steps)
+                steps.append(partial(_pathway_part, at=at, members=members, profiles=scores))
+    done = in_tasks(work, "components", steps, sources) if steps else []
     if not (assays := known.assays if known else [block for block in done[:n_blocks] if block]):
         raise FitError("All samples have the same values, so there is nothing to cluster.")
     weighed = np.empty(0, int) if job.as_given else columns
@@ -190,6 +190,16 @@ def _measure(job: _Job, work: Work, known: Space | None = None) -> _Measured:
     space = replace(found.space, outliers=known.outliers) if known else found.space
     sources = found.sources if alone and found.sources else sources + found.sources
     return found._replace(sources=sources, space=space)
+
+
+def _block(sources: Sequence[Source], at: int) -> Block | None:
+    return Block.fit(sources[at], np.arange(len(sources[at].values)))
+
+
+def _pathway_part(
+    sources: Sequence[Source], at: int, members: Sequence[np.ndarray], profiles: np.ndarray
+) -> PathwayPart:
+    return pathway_part(sources[at], members, profiles)
 
 
 def _join(
@@ -250,10 +260,8 @@ def _propose(
             member = next(member for member in first.members if member.name == name)
             runs = first.runs.members[name]
             return member, {k: runs[k]._replace(labels=runs[k].labels[:count]) for k in ks}
-        elif name == "pca":
-            member = Member(
-                name, in_task(work, "pca points", pca_points, cohort, rows, ks[-1]), usual
-            )
+        elif name == "pca" and cohort:
+            member = Member(name, pca_points(cohort, rows, ks[-1], work), usual)
         else:
             points = in_task(work, "graph points", graph_coordinates, measured.space.assays, rows)
             member = Member(name, points, usual)
@@ -462,7 +470,7 @@ def _baseline(
     if pca := next((member for member in members if member.name == "pca"), None):
         again = runs.members["pca"]
     else:
-        points = in_task(work, "pca points", pca_points, cohort, rows, flat.ks[-1])
+        points = pca_points(cohort, rows, flat.ks[-1], work)
         pca, again = Member("pca", points, settings.clusterer or "kmeans"), {}
     if not (alone := pca.partition([k], settings.model_copy(update={"runs": None}), work)):
         return Findings()

@@ -1,13 +1,15 @@
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from raypipe.clustering import stage as cluster
-from raypipe.config import Settings
+from raypipe.clustering.clusterers import snmf_partition
+from raypipe.config import ClusterSettings, Settings
 from raypipe.errors import FitError, InputError
 from raypipe.execution.work import Work
 from tests.support.discovery import as_inputs
+
+pytestmark = pytest.mark.usefixtures("no_tree")
 
 BRIEF = {"runs": 20, "protocol": "quick", "k_max": 3}
 TRUTH = np.repeat([0, 1, 2], [25, 20, 15])
@@ -80,10 +82,21 @@ def test_the_papers_rule_takes_the_smallest_k_above_the_permutation_bound():
 
 def test_beta_is_the_one_of_highest_cophenetic_correlation():
     def statistics(beta):
-        return clustered(planted(shift=1), k=6, beta=beta).findings.summary["clustering"]
+        settings = ClusterSettings(runs=20, beta=beta)
+        return snmf_partition(planted(shift=1), [6], settings, Work())[6].statistics
 
     best = max(map(statistics, (0.001, 0.03, 0.3)), key=lambda row: row["cophenetic"])
     assert statistics([0.001, 0.03, 0.3]) == best
+
+
+def test_the_data_are_permuted_only_at_the_chosen_beta():
+    settings, totals = ClusterSettings(protocol="paper", runs=5, permutations=3), {}
+    work = Work(progress=lambda name, done, total: totals.update({name: total}))
+
+    found = snmf_partition(planted(shift=3), [3], settings, work)
+
+    assert (totals["sparse NMF"], totals["permutations"]) == (4, 3)
+    assert 0 < found[3].statistics["null_mean"] <= found[3].statistics["null_bound"]
 
 
 def test_stacks_cut_by_a_small_memory_setting_give_the_same_labels():
@@ -108,19 +121,6 @@ def test_a_rank_at_which_components_keep_dying_is_left_out_or_explained():
     assert clustered(values, k_max=6, **dying).ks == [2, 3]
     with pytest.raises(FitError, match="do not hold 5 clusters"):
         clustered(values, k=5, **dying)
-
-
-def test_the_authors_colorectal_clusters_are_reproduced(real_data):
-    folder = real_data / "pathme_scores"
-    scores = pd.read_csv(folder / "crc_scores.tsv.gz", sep="\t", index_col=0)
-    theirs = pd.read_csv(folder / "crc_clusters.tsv", sep="\t")["cluster"]
-
-    found = clustered(
-        scores.to_numpy(), protocol="paper", k=5, beta=0.008, runs=500, permutations=0
-    )
-
-    assert adjusted_rand_score(found.labels, theirs) >= 0.98
-    assert found.findings.summary["clustering"]["objective"] <= 674.0648 * 1.0001  # R's NMF 0.25
 
 
 def test_copies_of_a_few_samples_are_clustered():

@@ -94,7 +94,7 @@ def test_independent_mutations_become_gaussian_noise_whatever_the_burden():
     hits = simulations.mutations(np.random.default_rng(0), 200, burden=1).to_numpy(float).T
     hits[:5] = np.nan
 
-    residuals = quantile_residuals(hits)
+    residuals = quantile_residuals(hits.copy())
 
     assert np.isnan(residuals[:5]).all()
     assert stats.kstest(residuals[5:].ravel(), "norm").statistic < 0.01

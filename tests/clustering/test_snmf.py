@@ -59,7 +59,7 @@ def test_coefficients_are_scipys_non_negative_least_squares():
 
 
 def test_the_objective_is_no_higher_than_rs(tmp_path):
-    if not shutil.which("Rscript") or subprocess.call(["Rscript", "-e", "library(NMF)"]):
+    if not shutil.which("Rscript") or subprocess.call(["Rscript", "-e", "find.package('NMF')"]):
         pytest.skip("R's NMF package is not installed")
     x = blocks() / blocks().max()
     rows = ["\t".join([f"s{i}", *map(str, column)]) for i, column in enumerate(x.T)]
@@ -81,8 +81,7 @@ def test_merging_the_runs_that_meet_hardly_changes_their_consensus():
     noise = np.random.default_rng(0).normal(size=(50, 80))
 
     merged, apart = (
-        factorise(split_signs(noise), 6, 0.01, range(60), meet_within=within)
-        for within in (0.05, 0)
+        factorise(split_signs(noise), 6, 0.01, range(60), meet_within=within) for within in (0.1, 0)
     )
 
     assert 1 < len(set(merged.objective)) < len(set(apart.objective)) / 2

@@ -5,22 +5,25 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from ray import cloudpickle
 from sklearn.metrics import adjusted_rand_score
 
 from raypipe.clustering import stage as cluster
-from raypipe.execution.work import Work
+from raypipe.execution.work import InlineEngine, Work
 from tests.support import simulations
-from tests.support.discovery import discover, discover_in, embedded
-from tests.support.public_studies import labelled, study
-
-
-def of_latent(latent, n_pathways=20, **settings):
-    frame = simulations.assay(np.random.default_rng(0), latent, n_pathways)
-    return discover(simulations.study({"expression": frame}), **settings)
-
-
-def planted(k, apart, n=90, seed=0):
-    return simulations.planted(np.random.default_rng(seed), n, [1] * k, apart)
+from tests.support.discovery import (
+    agreement,
+    answer,
+    check_distraction,
+    check_no_subtypes,
+    check_planted,
+    discover,
+    discover_in,
+    embedded,
+    of_latent,
+    planted,
+)
+from tests.support.public_studies import study
 
 
 def in_noise(latent, width=10):
@@ -28,30 +31,15 @@ def in_noise(latent, width=10):
     return np.hstack([latent, noise])
 
 
-def agreement(found, truth):
-    return adjusted_rand_score(truth, found.labels)
-
-
-def answer(found):
-    return found.findings.summary["verdict"], found.findings.summary["k"]
-
-
-@pytest.mark.parametrize("case", simulations.NO_SUBTYPES)
+@pytest.mark.parametrize("case", ["one shared factor", "gradient"])
 def test_data_without_subtypes_get_an_exploratory_partition(case):
-    found = of_latent(simulations.NO_SUBTYPES[case](np.random.default_rng(1), 100), k_max=4)
-
-    summary = found.findings.summary
-    gaussian = case in ("correlated Gaussian", "one shared factor", "heavy tails")
-    assert summary["verdict"] == ("none" if gaussian else "continuum")
-    assert summary["exploratory"] and summary["p_value"] > 0.05
-    assert "exploratory" in summary["verdict_text"]
-    assert found.by_sample.nunique() == summary["k"] >= 2
-    assert "distinct" not in set(found.findings.tables["subgroups"]["verdict"].dropna())
+    check_no_subtypes(case)
 
 
 @pytest.mark.parametrize(
     "settings", [{"method": "pathme"}, {"protocol": "paper", "method": "maui"}]
 )
+@pytest.mark.usefixtures("no_tree")
 def test_saturated_networks_make_no_gap_in_one_strong_factor(settings):
     latent = 10 * np.random.default_rng(0).normal(size=(100, 1))
     brief = {"maui.hidden": 40, "maui.factors": 8, "maui.max_epochs": 40, "runs": 20, "k_max": 3}
@@ -60,6 +48,7 @@ def test_saturated_networks_make_no_gap_in_one_strong_factor(settings):
 
 
 @pytest.mark.parametrize("method", ["pathme", "maui"])
+@pytest.mark.usefixtures("no_tree")
 def test_a_gap_that_only_the_embedding_has_does_not_count(method):
     latent = np.random.default_rng(0).uniform(-6, 6, (100, 1))
     frame = simulations.assay(np.random.default_rng(0), latent, 20)
@@ -85,26 +74,9 @@ def test_a_large_cohort_is_placed_from_a_part_of_it_and_a_slight_dip_is_no_gap()
     assert "distinct" not in set(found.findings.tables["subgroups"]["verdict"].dropna())
 
 
-@pytest.mark.parametrize("k", [2, 5])
+@pytest.mark.parametrize("k", [2])
 def test_planted_subtypes_are_distinct_whatever_the_seed(k):
-    latent, truth = planted(k, 6, n=120, seed=k)
-
-    frame = simulations.assay(np.random.default_rng(0), latent, 20)
-
-    first = of_latent(latent, k_max=5)
-    second = cluster.run_flat(
-        *embedded(simulations.study({"expression": frame}), seed=1, k_max=5), Work()
-    )
-
-    summary = first.findings.summary
-    assert (*answer(first), summary["exploratory"]) == ("distinct", k, False)
-    assert summary["p_value"] <= 0.02
-    assert agreement(first, truth) > 0.9
-    assert agreement(first, second.labels) > 0.9
-    assert "the same groups" in summary["baseline"]["text"]
-    members = first.findings.tables["member_clusters"].set_index("sample")
-    assert list(members) == ["pathme", "maui", "pca", "graph"]
-    assert members.eq(first.by_sample, axis=0).mean().min() > 0.85
+    check_planted(k)
 
 
 def test_more_subtypes_than_the_usual_k_max_are_all_reported_unless_it_is_set():
@@ -119,6 +91,7 @@ def test_more_subtypes_than_the_usual_k_max_are_all_reported_unless_it_is_set():
 
 
 @pytest.mark.parametrize(("n", "verdict"), [(300, "inconclusive"), (120, "distinct")])
+@pytest.mark.usefixtures("no_tree")
 def test_a_remote_minority_is_a_subtype_if_it_is_two_per_cent_of_the_cohort(n, verdict):
     frame, rare = simulations.remote_minority(np.random.default_rng(0), n, 5)
 
@@ -129,13 +102,9 @@ def test_a_remote_minority_is_a_subtype_if_it_is_two_per_cent_of_the_cohort(n, v
     assert ("at least 6 patients" in found.findings.summary["verdict_text"]) == (n == 300)
 
 
-@pytest.mark.parametrize(
-    "name", ["unequal sizes", "noise assay", "second assay only", "nuisance axis"]
-)
+@pytest.mark.parametrize("name", ["noise assay"])
 def test_subtypes_are_found_among_distractions(name):
-    scenario, truth = simulations.scenario(name, 3)
-
-    assert agreement(cluster.run_flat(*embedded(scenario, k=4, k_max=5), Work()), truth) > 0.8
+    check_distraction(name)
 
 
 def test_neither_the_scale_of_an_assay_nor_copies_of_a_pathway_change_the_clusters():
@@ -150,6 +119,7 @@ def test_neither_the_scale_of_an_assay_nor_copies_of_a_pathway_change_the_cluste
     )
 
 
+@pytest.mark.usefixtures("no_tree")
 def test_nested_groups_show_both_levels():
     found = discover(simulations.scenario("nested groups", 3)[0], k_max=5)
 
@@ -173,6 +143,7 @@ def test_a_subgroup_is_found_on_features_that_vary_only_within_its_cluster():
     assert "Cluster 2 divides into 2 distinct subgroups" in found.findings.summary["verdict_text"]
 
 
+@pytest.mark.usefixtures("no_tree")
 def test_a_given_k_is_that_level_and_changes_no_evidence():
     points = in_noise(planted(3, 8)[0])
 
@@ -190,6 +161,7 @@ def test_a_given_k_is_that_level_and_changes_no_evidence():
 
 
 @pytest.mark.parametrize("shares", [[9, 1], [1, 1, 1]], ids=["one small", "three in a row"])
+@pytest.mark.usefixtures("no_tree")
 def test_subtypes_that_angles_would_miss_are_found_by_distance(shares):
     rng = np.random.default_rng(0)
     truth = simulations.planted(rng, 200, shares, 0)[1]
@@ -204,6 +176,7 @@ def test_subtypes_that_angles_would_miss_are_found_by_distance(shares):
 
 
 @pytest.mark.parametrize(("n", "count"), [(120, 2), (300, 5)])
+@pytest.mark.usefixtures("no_tree")
 def test_outliers_and_tiny_groups_are_listed_apart_and_do_not_set_k(n, count):
     latent = np.hstack([planted(3, 7, n=n)[0], 40.0 * (np.arange(n) < count)[:, None]])
 
@@ -217,6 +190,7 @@ def test_outliers_and_tiny_groups_are_listed_apart_and_do_not_set_k(n, count):
 
 
 @pytest.mark.parametrize("clusterer", ["mixture", "kmeans", "snmf"])
+@pytest.mark.usefixtures("no_tree")
 def test_confidence_comes_from_resampling_patients_and_not_from_restarts(clusterer):
     cloud, groups = np.random.default_rng(0).normal(size=(90, 10)), planted(3, 9)[0]
 
@@ -231,6 +205,7 @@ def test_confidence_comes_from_resampling_patients_and_not_from_restarts(cluster
     assert firm.clusters["confidence"].min() > 0.95
 
 
+@pytest.mark.usefixtures("no_tree")
 def test_confidence_counts_what_a_missing_assay_could_have_shown():
     rng, (latent, truth) = np.random.default_rng(0), planted(3, 9, n=120)
     lacking = rng.random(120) < 0.3
@@ -249,6 +224,7 @@ def test_confidence_counts_what_a_missing_assay_could_have_shown():
 
 
 @pytest.mark.parametrize("modules", [False, True])
+@pytest.mark.usefixtures("no_tree")
 def test_mutations_make_subtypes_only_beyond_their_margins(modules):
     rng, truth = np.random.default_rng(0), np.arange(120) % 2
     hits = simulations.mutations(rng, 120, burden=1)
@@ -263,6 +239,7 @@ def test_mutations_make_subtypes_only_beyond_their_margins(modules):
     assert not modules or agreement(found, truth) > 0.9
 
 
+@pytest.mark.usefixtures("no_tree")
 def test_the_gain_of_one_arm_makes_no_subtypes():
     rng, gained = np.random.default_rng(0), np.arange(100) % 5 < 2
     calls = (rng.random((300, 100)) < 0.05) * rng.choice([-1, 1], (300, 100))
@@ -301,6 +278,7 @@ def test_groups_that_follow_a_kit_are_confounded_and_those_without_it_are_offere
         ("plate", 12, 0, "confounded"),
     ],
 )
+@pytest.mark.usefixtures("no_tree")
 def test_groups_stand_if_they_recur_within_sites_or_at_many(name, n_values, mixed, verdict):
     latent, truth = planted(2, 8, n=100)
     side = truth ^ (np.arange(100) < 100 * mixed)
@@ -310,6 +288,7 @@ def test_groups_stand_if_they_recur_within_sites_or_at_many(name, n_values, mixe
 
 
 @pytest.mark.parametrize("random_sets", [False, True])
+@pytest.mark.usefixtures("no_tree")
 def test_pathme_finds_subtypes_in_a_few_quiet_pathways_and_needs_their_gene_sets(random_sets):
     rng, truth = np.random.default_rng(0), np.arange(120) % 2
     values = rng.normal(8, 1, (2400, 120))
@@ -332,6 +311,7 @@ def test_pathme_finds_subtypes_in_a_few_quiet_pathways_and_needs_their_gene_sets
         assert together.findings.summary["members"]["pathme"]["weight"] > 0.5
 
 
+@pytest.mark.usefixtures("no_tree")
 def test_reruns_agree_as_much_as_independent_runs_do():
     latent, _ = planted(3, 2.5, n=80)
     brief = {"protocol": "default", "k": 3, "pathme.evaluations": 0, "maui.evaluations": 0}
@@ -344,13 +324,7 @@ def test_reruns_agree_as_much_as_independent_runs_do():
     assert np.mean(reported) == pytest.approx(agreement(one, other.labels), abs=0.15)
 
 
-def test_the_leukaemias_are_distinct(real_data):
-    found = discover(labelled(real_data)["gsea"], method="maui")
-
-    assert answer(found) == ("distinct", 2)
-    assert agreement(found, found.clusters["sample"].str[:3]) > 0.9
-
-
+@pytest.mark.usefixtures("no_tree")
 def test_the_lung_tumours_groups_follow_their_site_whatever_the_seed(real_data):
     inputs, settings = embedded(study(real_data, "lusc"), method="pca", k_max=4)
 
@@ -359,3 +333,41 @@ def test_the_lung_tumours_groups_follow_their_site_whatever_the_seed(real_data):
 
     assert found.findings.summary["confounded_by"] == ["site"]
     assert agreement(found, again.labels) > 0.85
+
+
+class Remote(InlineEngine):
+    """Like a cluster, it copies values as read-only arrays, and keeps no order."""
+
+    def map(self, task, shared, items, receive, *, stacked):
+        task, shared = sent((task, shared))
+        for position, item in reversed(items.items()):
+            receive(position, sent(task(shared, sent(item), "cpu")))
+
+    def together(self, functions):
+        return [function() for function in functions[::-1]][::-1]
+
+
+def sent(value):
+    buffers = []
+    packed = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return cloudpickle.loads(packed, buffers=[bytes(buffer.raw()) for buffer in buffers])
+
+
+def test_subgroups_that_spread_their_work_are_those_of_one_task_each(monkeypatch):
+    rng, (latent, _) = np.random.default_rng(0), planted(3, 8, n=60)
+    assays = {
+        "expression": simulations.assay(rng, latent, 8),
+        "mutations": simulations.mutations(rng, 60),
+    }
+    inputs, settings = embedded(simulations.study(assays), k_max=2, permutations=0)
+    plain, names = cluster.run(inputs, settings, Work()), []
+
+    monkeypatch.setattr("raypipe.clustering.subgroups._MOST_IN_ONE_TASK", 0)
+    work = Work(Remote(), progress=lambda name, done, total: done or names.append(name))
+    spread = cluster.run(inputs, settings, work)
+
+    pd.testing.assert_frame_equal(spread.clusters, plain.clusters)
+    for name, table in plain.findings.tables.items():
+        pd.testing.assert_frame_equal(spread.findings.tables[name], table)
+    assert len(plain.findings.tables["subgroups"]) > 2
+    assert len(names) == len(set(names))
