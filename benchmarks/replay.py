@@ -29,7 +29,7 @@ from ray import cloudpickle
 import raypipe
 from benchmarks.common import arguments, command, show, study_file
 from raypipe.config.study import parse_overrides
-from raypipe.execution import jobs, steps
+from raypipe.execution import GARBAGE_THRESHOLD, jobs, steps
 from raypipe.execution.work import Work
 from raypipe.pipeline import runner
 
@@ -250,7 +250,7 @@ def trace_run(file: str, out: Path, settings: dict[str, Any]) -> list[Node]:
             import_module(module.name)
     for library in ("optuna", "scipy.stats", "sklearn.svm", "sklearn.manifold"):
         import_module(library)
-    gc.set_threshold(raypipe.GARBAGE_THRESHOLD)
+    gc.set_threshold(GARBAGE_THRESHOLD)
     with tracing() as trace:
         raypipe.run(file, out, quiet=True, engine="inline", **settings)
     return trace.nodes

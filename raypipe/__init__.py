@@ -41,9 +41,6 @@ __all__ = [
     "run",
     "status",
 ]
-GARBAGE_THRESHOLD = 50_000
-"""For the processes that raypipe owns. Python's own threshold slows the imports by a seventh."""
-
 _ELSEWHERE = {"compare": "pipeline.comparison"} | dict.fromkeys(
     ("Result", "load", "status"), "pipeline.result"
 )

@@ -9,6 +9,7 @@ import typer
 
 import raypipe
 from raypipe.errors import InputError, RaypipeError
+from raypipe.execution import GARBAGE_THRESHOLD
 
 if TYPE_CHECKING:
     from raypipe.pipeline.result import Result
@@ -151,7 +152,7 @@ def _show(result: "Result", out: str) -> None:
 
 def main() -> None:
     """Run the command, and turn a failure into a message."""
-    gc.set_threshold(raypipe.GARBAGE_THRESHOLD)
+    gc.set_threshold(GARBAGE_THRESHOLD)
     try:
         app(prog_name="raypipe")
     except Exception as error:

@@ -9,6 +9,7 @@ import s3fs
 
 import raypipe
 from raypipe.data.simulate import simulate
+from raypipe.execution import GARBAGE_THRESHOLD
 from raypipe.execution.work import one_thread
 from raypipe.io.reference import CACHE_VARIABLE, MIRROR_VARIABLE
 from tests.support.s3 import S3Server
@@ -17,7 +18,7 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_configure():
-    gc.set_threshold(raypipe.GARBAGE_THRESHOLD)
+    gc.set_threshold(GARBAGE_THRESHOLD)
     # Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE may be set.
     compileall.compile_dir(Path(raypipe.__file__).parent, quiet=2)
 

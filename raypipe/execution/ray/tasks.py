@@ -17,9 +17,9 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from threadpoolctl import threadpool_limits
 
-from raypipe import GARBAGE_THRESHOLD
 from raypipe.config import ClusterSettings
 from raypipe.errors import ClusterError
+from raypipe.execution import GARBAGE_THRESHOLD
 from raypipe.execution.work import (
     ONE_THREAD,
     Answer,
