@@ -47,7 +47,9 @@ class Fusion(NamedTuple):
         complete = self.complete(standard)
         extra = np.repeat(self.weights - self.noise_weights, self.n_components).astype(np.float32)
         signal = complete @ self.axes * extra @ self.axes.T
-        return signal + complete * np.repeat(self.noise_weights, self.widths).astype(np.float32)
+        complete *= np.repeat(self.noise_weights, self.widths).astype(np.float32)
+        signal += complete
+        return signal
 
     def complete(self, standard: np.ndarray) -> np.ndarray:
         """Return the samples with their gaps filled."""
@@ -62,21 +64,35 @@ class Fusion(NamedTuple):
     def expected(self, values: np.ndarray, seen: np.ndarray) -> np.ndarray:
         """Return every feature's expectation given those `seen`: a symmetric map of `values`."""
         # Whole assays and panels go missing together, so most samples share their pattern.
-        packed = np.ascontiguousarray(np.packbits(seen, axis=1))
-        rows = packed.view(f"V{packed.shape[1]}").ravel()
-        _, first, pattern = np.unique(rows, return_index=True, return_inverse=True)
-        axes, observed = self.axes.astype(float), seen[first].astype(float)
-        information = np.stack([observed @ (axes * axis[:, None]) for axis in axes.T], axis=1)
-        spread = np.linalg.inv(information + np.linalg.inv(self.covariance))[pattern]
+        axes, (patterns, which) = self.axes.astype(float), distinct_rows(seen)
+        precision = np.tile(np.linalg.inv(self.covariance), (len(patterns), 1, 1))
+        for features, own in zip(*map(_slices, (self.widths, self.n_components)), strict=True):
+            block, (observed, each) = axes[features, own], distinct_rows(patterns[:, features])
+            information = np.stack([(observed * axis) @ block for axis in block.T], axis=1)
+            precision[:, own, own] += information[each]
+        spread = np.linalg.inv(precision)[which]
         return (spread @ (values @ axes)[..., None])[..., 0] @ axes.T
+
+
+def distinct_rows(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct rows of a boolean matrix, and which of them each row is."""
+    packed = np.ascontiguousarray(np.packbits(flags, axis=1))
+    rows = packed.view(f"V{packed.shape[1]}").ravel()
+    _, first, which = np.unique(rows, return_index=True, return_inverse=True)
+    return flags[first], which
+
+
+def _slices(sizes: np.ndarray) -> list[slice]:
+    return list(map(slice, sizes.cumsum() - sizes, sizes.cumsum()))
 
 
 def fit_fusion(assays: Sequence[np.ndarray]) -> Fusion:
     """Learn from standardised assays on the same samples, in which NaN marks a gap."""
     levels, axes, scores = [], [], []
     for values in assays:
-        measured = ~np.isnan(values).all(axis=1)
-        centred = np.nan_to_num(values[measured])
+        gaps = np.isnan(values)
+        measured = ~gaps.all(axis=1)
+        centred = np.where(gaps, 0, values)[measured] if gaps.any() else values
         components, edge = principal_components(centred, _MAX_COMPONENTS), noise_edge(centred)
         levels.append((components.variances[0], edge))
         axes.append(components.axes[:, : max(1, (components.variances > edge).sum())])

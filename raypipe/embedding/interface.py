@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from raypipe.embedding.deep_shap import Network
 
 MIN_PATIENTS, MIN_EVENTS, MIN_CLASS_SIZE = 20, 10, 5
+_BLOCK = 2048
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,14 @@ class Fit:
         The parts of the method's own record: all that `Embedder.transform` needs.
     tables
         For the results, such as the course of a search.
+    embedded
+        The cohort as `Embedder.transform` gives it, if the fit had to compute that.
     """
 
     model: Parts
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     warnings: list[Note] = field(default_factory=list)
+    embedded: "Embedded | None" = None
 
 
 class Embedded(NamedTuple):
@@ -110,6 +115,26 @@ class Embedded(NamedTuple):
     names: list[str]
     scores: np.ndarray
     profiles: np.ndarray
+
+
+class Transform(Protocol):
+    """A method's `Embedder.transform`."""
+
+    def __call__(self, model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
+        """Embed samples."""
+
+
+def in_blocks(transform: Transform) -> Transform:
+    """Make a transform take a few thousand samples at a time, so that its copies stay small."""
+
+    @wraps(transform)
+    def blockwise(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
+        starts = range(0, max(len(next(iter(values.values()))), 1), _BLOCK)
+        blocks = ({name: x[i : i + _BLOCK] for name, x in values.items()} for i in starts)
+        names, scores, profiles = zip(*(transform(model, block) for block in blocks), strict=True)
+        return Embedded(names[0], np.vstack(scores), np.vstack(profiles))
+
+    return blockwise
 
 
 class Reader(NamedTuple):

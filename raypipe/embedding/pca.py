@@ -10,12 +10,13 @@ import pandas as pd
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.embedding.fusion import Fusion, fit_fusion
-from raypipe.embedding.interface import UNGUIDED, Embedded, Fit, Guidance, Reader
+from raypipe.embedding.interface import UNGUIDED, Embedded, Fit, Guidance, Reader, in_blocks
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
 from raypipe.notes import Note, note
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import Scaler, fit_scaler
+from raypipe.stats.seeds import generator
 from raypipe.storage.records import Parts, Record, Stored, nest, unnest
 
 GIVES = "principal components"
@@ -23,6 +24,7 @@ NEEDS_PATHWAYS, PAPER_CLUSTERER = False, "kmeans"
 
 MAX_FEATURES = 2000
 MAX_MUTATED_GENES = 200
+MAX_SAMPLES = 10_000
 _MIN_DIMENSIONS = 10
 
 
@@ -32,6 +34,14 @@ def default_limits(cohort: Cohort) -> dict[str, int]:
         name: MAX_MUTATED_GENES if assay.traits.binary else MAX_FEATURES
         for name, assay in cohort.assays.items()
     }
+
+
+def thinned(cohort: Cohort, seed: int) -> Cohort:
+    """Return the cohort, or `MAX_SAMPLES` of it at random, which suffice to learn its factors."""
+    if len(cohort.samples) <= MAX_SAMPLES:
+        return cohort
+    rows = generator(seed, "embed", "thinned").permutation(len(cohort.samples))[:MAX_SAMPLES]
+    return cohort.subset(np.sort(rows))
 
 
 @dataclass(frozen=True)
@@ -155,6 +165,7 @@ def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None
 
 def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNGUIDED) -> Fit:
     """Keep as many components as stand above noise in the assays, and at least ten."""
+    cohort = thinned(cohort, settings.seed)
     preprocessing = Preprocessing.fit(cohort, default_limits(cohort))
     fused = preprocessing.fuse(cohort.values)
     centre = fused.mean(axis=0)
@@ -163,6 +174,7 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     return Fit(model, {"assay_weights": preprocessing.table()}, preprocessing.warnings(cohort))
 
 
+@in_blocks
 def transform(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
     """Project samples on the components."""
     scores = LinearModel.from_parts(model).scores(values)

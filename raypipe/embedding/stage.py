@@ -71,7 +71,9 @@ def embed(
         member.method: len(member.module.transform(member.model, first).names)
         for member in members(settings.methods, fit.model)
     }
-    scored = Embedding.of(cohort.samples, method.transform(fit.model, cohort.values))
+    scored = Embedding.of(
+        cohort.samples, fit.embedded or method.transform(fit.model, cohort.values)
+    )
     findings = Findings(fit.tables, warnings=fit.warnings)
     return replace(scored, widths=widths, model=fit.model, findings=findings)
 
@@ -123,23 +125,33 @@ class _Joint:
         """Fit each method as it would be fitted alone. A table that two have gets a suffix."""
         model: Parts = {"methods": settings.methods}
         tables: dict[str, pd.DataFrame] = {}
-        weights, warnings = [], []
-        alone = {name: settings.model_copy(update={"method": name}) for name in settings.methods}
-        fits = [partial(METHODS[name].fit, cohort, alone[name], work, guidance) for name in alone]
-        for name, found in zip(alone, work.together(fits), strict=True):
-            weights.append(weight(METHODS[name].transform(found.model, cohort.values).profiles))
+        parts, warnings = [], []
+
+        def fit_alone(name: str) -> tuple[Fit, Embedded]:
+            alone = settings.model_copy(update={"method": name})
+            found = METHODS[name].fit(cohort, alone, work, guidance)
+            return found, found.embedded or METHODS[name].transform(found.model, cohort.values)
+
+        fits = work.together([partial(fit_alone, name) for name in settings.methods])
+        for name, (found, embedded) in zip(settings.methods, fits, strict=True):
+            parts.append(embedded)
             model |= nest(name, found.model)
             tables |= {
                 f"{t}_{name}" if t in tables else t: rows for t, rows in found.tables.items()
             }
             warnings += found.warnings
-        return Fit(model | {"weights": weights}, tables, list(dict.fromkeys(warnings)))
+        model["weights"] = weights = [weight(part.profiles) for part in parts]
+        return Fit(model, tables, list(dict.fromkeys(warnings)), _joined(parts, weights))
 
     def transform(self, model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
         found = members(model["methods"], model)
         parts = [member.module.transform(member.model, values) for member in found]
-        return Embedded(
-            [name for part in parts for name in part.names],
-            np.hstack([part.scores for part in parts]),
-            np.hstack([p.profiles * member.weight for p, member in zip(parts, found, strict=True)]),
-        )
+        return _joined(parts, [member.weight for member in found])
+
+
+def _joined(parts: Sequence[Embedded], weights: Sequence[float]) -> Embedded:
+    return Embedded(
+        [name for part in parts for name in part.names],
+        np.hstack([part.scores for part in parts]),
+        np.hstack([part.profiles * factor for part, factor in zip(parts, weights, strict=True)]),
+    )

@@ -14,7 +14,10 @@ NORM_EPSILON = 1e-5
 
 
 class Recipe(NamedTuple):
-    """A model's sizes and its training. The KL weight reaches 1 after `warm_up` epochs."""
+    """A model's sizes and its training. The KL weight reaches 1 after `warm_up` epochs.
+
+    An epoch draws at most `epoch_samples` samples, if that is set.
+    """
 
     hidden: int
     factors: int
@@ -23,6 +26,7 @@ class Recipe(NamedTuple):
     warm_up: int
     learning_rate: float
     from_components: bool
+    epoch_samples: int | None = None
 
 
 class TrainingData(NamedTuple):
@@ -76,7 +80,7 @@ class Projection(NamedTuple):
 
     def inputs(self, problem: TrainingData) -> np.ndarray:
         """Return the samples as the encoder reads them."""
-        return (problem.fused - self.centre) @ self.axes
+        return problem.fused @ self.axes - self.centre @ self.axes
 
 
 def freeze(
@@ -88,7 +92,7 @@ def freeze(
     of the fused data along it, so that minor factors do not drown major ones.
     """
     model = {**projection._asdict(), **weights}
-    means = _means(model, problem.fused)
+    means = _means(model, projection.inputs(problem))
     centre, spread = means.mean(axis=0), np.maximum(means.std(axis=0), 1e-6)
     standard = ((means - centre) / spread).astype(np.float32)
     scale = np.linalg.norm(problem.fused.T @ standard / len(means), axis=0) / spread
@@ -98,7 +102,7 @@ def freeze(
 
 def encode(model: Mapping[str, np.ndarray], fused: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rectified factors, and the factors before that, centred and weighted."""
-    means = _means(model, fused)
+    means = _means(model, (fused - model["centre"]) @ model["axes"].astype(float))
     return means.clip(0), (means - model["factor_centre"]) * model["factor_weights"]
 
 
@@ -112,7 +116,6 @@ def folded(model: Mapping[str, np.ndarray], layer: str) -> tuple[np.ndarray, np.
     return gain[:, None] * model[f"encoder.{layer}.linear.weight"], shift - gain * mean
 
 
-def _means(model: Mapping[str, np.ndarray], fused: np.ndarray) -> np.ndarray:
-    inputs = (fused - model["centre"]) @ model["axes"].astype(float)
+def _means(model: Mapping[str, np.ndarray], inputs: np.ndarray) -> np.ndarray:
     (first, bias), (second, shift) = folded(model, "hidden"), folded(model, "mean")
     return (inputs @ first.T + bias).clip(0) @ second.T + shift

@@ -17,6 +17,7 @@ from raypipe.embedding.interface import (
     Guidance,
     Reader,
     check_supervision,
+    in_blocks,
     reusable,
     target_of,
 )
@@ -24,7 +25,7 @@ from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui.encoder import HELD_OUT, HISTORY, Recipe, TrainingData
 from raypipe.embedding.maui.reduction import Reduced, Reduction
 from raypipe.embedding.maui.smoothing import Smoothing, check_network
-from raypipe.embedding.pca import Preprocessing, default_limits
+from raypipe.embedding.pca import Preprocessing, default_limits, thinned
 from raypipe.embedding.search import (
     Evaluation,
     Interval,
@@ -54,13 +55,19 @@ PAPER = Recipe(
     from_components=False,
 )
 SIZED = PAPER._replace(
-    epochs=200, batch_size=64, warm_up=4, learning_rate=2e-3, from_components=True
+    epochs=200,
+    batch_size=64,
+    warm_up=4,
+    learning_rate=2e-3,
+    from_components=True,
+    epoch_samples=5000,
 )
 PAPER_GENES = 5000
 PAPER_OTHER_FEATURES = 500
 MIN_SAMPLES = 5
 HELD_OUT_SHARE = 0.2
 _SMALL_BATCHES_UP_TO, _MOST_GROWTH = 2000, 4
+_SEARCH_SAMPLES = 2500
 _SEARCH_TABLES = ("maui_search", "maui_validation")
 _MIN_GAIN = 0.1
 """In nats per sample, over predicting the mean."""
@@ -156,6 +163,8 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     outcome, candidates = target_of(guidance.outcomes, settings), guidance.candidates
     if candidates is not None:
         settings = winner(candidates, settings)
+    if outcome is None and not settings.preset.published_maui:
+        cohort = thinned(cohort, settings.seed)
     smoothing = Smoothing.fit(cohort, float(settings.maui.smoothing))
     cohort = smoothing.smoothed(cohort)
     inputs = Preprocessing.fit(cohort, _limits(cohort, settings))
@@ -197,6 +206,7 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     return Fit(model.to_parts(), tables, warnings)
 
 
+@in_blocks
 def transform(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
     """Return the rectified mean of each sample's factors."""
     fitted = MauiModel.from_parts(model)
@@ -220,8 +230,8 @@ def reader(model: Stored) -> Reader:
 
 
 def split(problem: TrainingData, n_inputs: int | None, seed: int) -> Reduced:
-    """Hold out a fifth of the samples, and reduce them all by the others."""
-    order = generator(seed, "maui", "split").permutation(len(problem.fused))
+    """Hold out a fifth of the samples that a search takes, and reduce all by the others."""
+    order = generator(seed, "maui", "split").permutation(len(problem.fused))[:_SEARCH_SAMPLES]
     cut = max(1, round(HELD_OUT_SHARE * len(order)))
     return Reduction.fit(problem.rows(order[cut:]), n_inputs, problem.rows(order[:cut]))[1]
 

@@ -24,6 +24,7 @@ from raypipe.errors import FitError
 from raypipe.stats.seeds import generator
 
 PATIENCE = 5
+_NORM_SAMPLES = 1000
 _MIN_GAIN = 0.05
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 _ADAM |= {"amsgrad": False, "maximize": False}
@@ -106,7 +107,8 @@ def train(
     head: Head | None = None,
 ) -> Trained:
     """Fit `model` to `batch`, stopping once the loss on `held_out` no longer falls."""
-    device, n_samples = batch.inputs.device, len(batch.inputs)
+    device, n_all = batch.inputs.device, len(batch.inputs)
+    n_samples = min(n_all, recipe.epoch_samples or n_all)
     parameters = [p for p in model.parameters() if p.numel()] + (head.parameters if head else [])
     optimiser = _Adam(parameters, recipe.learning_rate)
     # Batches of nearly equal size never leave one sample alone, which normalisation cannot take.
@@ -116,12 +118,11 @@ def train(
         if not model.training:
             model.train()
         kl_weight = min(1.0, (epoch - 1) / recipe.warm_up)
-        noise = _noise(rng, n_samples, model)
         terms = torch.zeros(2, device=device)
-        order = rng.permutation(n_samples)
-        indices = torch.as_tensor(order, device=device).tensor_split(n_batches)
-        for rows, index in zip(np.array_split(order, n_batches), indices, strict=True):
-            reconstruction, divergence, means = model(batch.rows(index), noise[index])
+        noise, order = _noise(rng, n_samples, model), rng.permutation(n_all)[:n_samples]
+        parts = (x.tensor_split(n_batches) for x in (torch.as_tensor(order, device=device), noise))
+        for rows, index, draws in zip(np.array_split(order, n_batches), *parts, strict=True):
+            reconstruction, divergence, means = model(batch.rows(index), draws)
             loss = reconstruction.add(divergence, alpha=kl_weight)
             optimiser.descend(loss if head is None else loss + head.term(means, rows))
             terms.add_(
@@ -134,7 +135,7 @@ def train(
             )
         scored = (math.nan, math.nan)
         if held_out is not None and (kl_weight == 1 or epoch == recipe.epochs):
-            _freeze_norms(model, batch.inputs, noise)
+            _freeze_norms(model, batch.inputs[:_NORM_SAMPLES], noise[:_NORM_SAMPLES])
             scored = score(model, held_out)
         history.append([kl_weight, *terms.tolist(), _active_factors(model), *scored])
         if math.isnan(scored[0]):
@@ -143,7 +144,7 @@ def train(
             best_epoch, best_loss = epoch, sum(scored)
         if epoch - best_epoch >= PATIENCE:
             break
-    _freeze_norms(model, batch.inputs, noise)
+    _freeze_norms(model, batch.inputs, _noise(rng, n_all, model))
     return Trained(model, np.array(history), best_epoch, _baseline_loss(batch, held_out or batch))
 
 
@@ -178,7 +179,7 @@ def _active_factors(model: VAE) -> int:
 
 @torch.no_grad()
 def _freeze_norms(model: VAE, inputs: Tensor, noise: Tensor) -> None:
-    """Freeze each normalisation at the whole cohort's statistics, not at a lagging average."""
+    """Freeze each normalisation at the statistics of `inputs`, not at a lagging average."""
     encoder = model.eval().encoder
     hidden = encoder.hidden.freeze(inputs).relu_()
     mean, log_variance = encoder.mean.freeze(hidden), encoder.log_variance.freeze(hidden)

@@ -36,8 +36,8 @@ def assay_weights(
     """
     weights = []
     for j, assay in enumerate(values):
-        rows = np.flatnonzero(~np.isnan(assay).all(axis=1))
-        sample = np.nan_to_num(assay[_thin(rows, _MAX_ROWS)])
+        rows = np.flatnonzero(~np.isnan(np.fmax.reduce(assay, axis=1)))
+        sample = _filled(assay.T.take(_thin(rows, _MAX_ROWS), axis=1)).T
         members = [features[j] for features in pathways if len(features[j])]
         blocks = [sample[:, members[i]] for i in _thin(np.arange(len(members)), _MAX_PATHWAYS)]
         top = np.array([np.linalg.eigvalsh(block.T @ block / len(block))[-1] for block in blocks])
@@ -46,6 +46,11 @@ def assay_weights(
         share = max((top - edge).clip(min=0).sum() / top.sum(), _MIN_SIGNAL_SHARE)
         weights.append(float(share / top.mean()))
     return tuple(weights)
+
+
+def _filled(copy: np.ndarray) -> np.ndarray:
+    copy[np.isnan(copy)] = 0
+    return copy
 
 
 def _thin(items: np.ndarray, limit: int) -> np.ndarray:
@@ -82,13 +87,12 @@ class PathwayEncoder:
         values
             Per assay, standardised, shape ``(n_samples, n_features)`` with NaN in the gaps.
         """
-        terms = np.full((len(values[0]), len(values)), np.nan)
+        terms = np.full((len(values[0]), len(values)), np.nan, order="F")
         for j, assay in enumerate(values):
-            block = assay[:, self.features[j]]
-            gaps = np.isnan(block)
-            hidden = np.tanh(np.where(gaps, 0, block) @ self.encode[j].T + self.bias[j])
-            measured = ~gaps.all(axis=1)
-            terms[measured, j] = (hidden @ self.merge[j])[measured] - self.means[j]
+            block = assay.T[self.features[j]]
+            block[gaps := np.isnan(block)] = 0
+            hidden = np.tanh(self.encode[j] @ block + self.bias[j][:, None])
+            np.subtract(self.merge[j] @ hidden, self.means[j], terms[:, j], where=~gaps.all(axis=0))
         return terms
 
     def deviations(self, values: Sequence[np.ndarray]) -> np.ndarray:
@@ -112,7 +116,7 @@ class PathwayEncoder:
         centred = np.where(present, terms - means, 0)
         covariance = centred.T @ centred / (present.T.astype(float) @ present).clip(min=1)
         j = int(covariance.diagonal().argmax())
-        anchor = np.nansum(values[j][:, self.features[j]], axis=1)
+        anchor = _filled(values[j].T[self.features[j]]).sum(axis=0)
         sign = -1 if anchor @ centred.sum(axis=1) < 0 else 1
         return replace(
             self,
@@ -184,7 +188,7 @@ def loadings(
     sd = max(float(deviations.std()), 1e-12)
     unit = (deviations / sd / len(deviations)).astype(np.float32)
     parts = zip(values, encoder.features, weights, strict=True)
-    return sd, np.concatenate([unit @ np.nan_to_num(x[:, f]) * w**0.5 for x, f, w in parts])
+    return sd, np.concatenate([_filled(x.T[f]) @ unit * w**0.5 for x, f, w in parts])
 
 
 def redundancy(encoders: Sequence[PathwayEncoder], all_loadings: np.ndarray) -> np.ndarray:

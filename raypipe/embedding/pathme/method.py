@@ -23,6 +23,7 @@ from raypipe.embedding.interface import (
     Guidance,
     Reader,
     check_supervision,
+    in_blocks,
     reusable,
 )
 from raypipe.embedding.pathme.encoder import PackedEncoders, redundancy
@@ -249,10 +250,11 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     return Fit(model.to_parts(), tables, warnings)
 
 
+@in_blocks
 def transform(model: Stored, values: Mapping[str, np.ndarray]) -> Embedded:
     """Return the pathway scores, from −1 to 1, and their weighted profiles."""
     fitted = PathmeModel.from_parts(model)
-    inputs = [np.asfortranarray(assay) for assay in fitted.scaling.standardise(values)]
+    inputs = fitted.scaling.standardise(values)
     deviations = np.column_stack([one.deviations(inputs) for one in fitted.encoders.unpack()])
     scores = np.tanh(fitted.encoders.centre + deviations)
     return Embedded(fitted.pathways, scores, deviations * fitted.profile_scale)

@@ -28,6 +28,7 @@ from raypipe.storage.records import Parts, Record, Stored
 
 _EPOCH_SAMPLES, _SEARCH_SAMPLES = 512, 1000
 _SEARCH_PATIENCE_STEPS, _SEARCH_STEPS = 120, 480
+_ROWS = 64
 
 _Answer = TypeVar("_Answer")
 
@@ -57,16 +58,17 @@ class Scaling(Record):
     sds: Sequence[np.ndarray]
 
     def standardise(self, values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        """Return those columns as z-scores. An assay absent from `values` is all gaps."""
+        """Return those columns as z-scores. An assay absent from `values` is all gaps.
+
+        They are in Fortran order, since pathways take them feature by feature.
+        """
         n_samples = len(next(iter(values.values())))
-        return [
-            (values[name][:, columns] - mean) / sd
-            if name in values
-            else np.full((n_samples, len(columns)), np.nan, np.float32)
-            for name, columns, mean, sd in zip(
-                self.assays, self.columns, self.means, self.sds, strict=True
-            )
-        ]
+        assays = [np.full((n_samples, len(used)), np.nan, np.float32, "F") for used in self.columns]
+        for j, name in enumerate(self.assays):
+            for start in range(0, n_samples if name in values else 0, _ROWS):
+                block = values[name][start : start + _ROWS].take(self.columns[j], axis=1)
+                assays[j][start : start + _ROWS] = (block - self.means[j]) / self.sds[j]
+        return assays
 
     def to_parts(self) -> Parts:
         """Return the parts, under the names that they have in every storage format."""
@@ -113,7 +115,7 @@ class PathwayData:
         for name in names:
             members = [found.get(name, np.empty(0, int)) for found in cohort.pathways.values()]
             reached = np.unique(np.concatenate(members))
-            mean, sd = mean_and_sd(cohort.assays[name].values[:, reached])
+            mean, sd = mean_and_sd(cohort.assays[name].values.take(reached, axis=1))
             limit = settings.pathme.max_features
             members = [most_variable(np.searchsorted(reached, m), sd, limit) for m in members]
             used = np.unique(np.concatenate(members))
@@ -160,7 +162,8 @@ class PathwayData:
         scale = max(budget(self.settings).max_epochs / PROTOCOLS["default"].pathme_epochs, 1)
         steps = round(_SEARCH_STEPS * scale)
         training = replace(self.training, patience_steps=_SEARCH_PATIENCE_STEPS, max_steps=steps)
-        return replace(self, values=[x[rows] for x in self.values], training=training, target=None)
+        values = [assay.T.take(rows, axis=1).T for assay in self.values]
+        return replace(self, values=values, training=training, target=None)
 
     def validation(self, pathway: str, point: Point, fold: int) -> Job:
         """Return the fit that holds out one of the `folds`."""

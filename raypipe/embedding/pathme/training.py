@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raypipe.embedding.fusion import distinct_rows
 from raypipe.embedding.pathme.encoder import PackedEncoders, PathwayEncoder
 from raypipe.embedding.pathme.model import (
     EPSILON,
@@ -108,7 +109,7 @@ def gather(
     Parameters
     ----------
     values
-        Per assay, shape ``(n_samples, n_features)`` with NaN in the gaps.
+        Per assay, shape ``(n_samples, n_features)`` with NaN in the gaps, best in Fortran order.
     """
     splits: dict[bytes, tuple[int, Job]] = {}
     keys = (job.train.tobytes() + job.monitor.tobytes() for job in jobs)
@@ -125,20 +126,17 @@ def gather(
     parts = iter(np.split(used % widest, cuts))
     table = np.vstack(
         [
-            assay.take(next(parts), axis=1).take(np.append(job.train, job.monitor), axis=0).T
+            assay.T[next(parts)].take(np.append(job.train, job.monitor), axis=1)
             for _, job in splits.values()
             for assay in values
         ],
         dtype=np.float32,
     )
-    table = np.ascontiguousarray(table)
     seen, reads = ~np.isnan(table), [sources]
     masks, counts = np.empty((0, table.shape[1]), np.float32), np.float32(n_train)
     if not seen.all():
-        packed = np.packbits(seen, axis=1)
-        patterns = packed.view(f"V{packed.shape[1]}").ravel()
-        _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
-        masks, reads = seen[first].astype(np.float32), [sources, len(table) + pattern[sources]]
+        patterns, pattern = distinct_rows(seen)
+        masks, reads = patterns.astype(np.float32), [sources, len(table) + pattern[sources]]
         counts = masks[:, :n_train].sum(axis=1).clip(min=1)[pattern]
         table[~seen] = 0
     train = table[:, :n_train]
