@@ -1,7 +1,7 @@
 """Stacked autoencoder training against a plain torch loop over the same models, on one thread.
 
-The models are the first round of a real search, which draws at random from the paper's space; the
-mixed pool takes a few of them from pathways of every size. Both sides start from the same weights
+The models are the first round of a real search: the default's, or the paper's on a few pathways of
+every size, which draws at random from the whole space. Both sides start from the same weights
 and follow the same stopping rule, with their own batches and dropout. The stacked time includes
 making the starting weights, and the plain time does not.
 """
@@ -21,7 +21,7 @@ from raypipe.execution.work import one_thread
 from tests.support.plain_autoencoder import PlainAutoencoder, train_plainly
 from tests.support.public_studies import study
 
-_MIXED_EVERY = 5
+_PAPER_EVERY = 10
 
 
 def operations(job: Job, n_epochs: int) -> int:
@@ -78,21 +78,22 @@ def compare(problem: PathwayData, bands: list[Band], n_plain: int) -> dict[str, 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--plain", type=int, default=40, help="fits of each pool to run plainly")
+    parser.add_argument("--plain", type=int, default=10, help="fits of each pool to run plainly")
+    parser.add_argument("--cohorts", nargs="+", choices=["lusc", "crc"], default=["lusc"])
     options = parser.parse_args()
     torch.manual_seed(0)
     rows = []
-    for cohort in ("lusc", "crc"):
+    for cohort in options.cohorts:
         read = read_study(load_study(study(options.data, cohort)), needs_pathways=True).cohort
-        for pool in ("default", "paper", "mixed"):
-            protocol = "default" if pool == "default" else "paper"
+        for protocol in ("default", "paper"):
             settings = load_study(study(options.data, cohort), {"protocol": protocol})
-            problem = PathwayData.of(read, settings)
-            groups = plan_bands(problem)
-            mixed = [one for group in groups for one in group][::_MIXED_EVERY]
+            problem = PathwayData.of(read, settings).for_search()
+            bands = [one for group in plan_bands(problem) for one in group]
             with one_thread():
-                found = compare(problem, mixed if pool == "mixed" else groups[0], options.plain)
-            rows.append({"cohort": cohort, "pool": pool, **found})
+                found = compare(
+                    problem, bands[::_PAPER_EVERY] if protocol == "paper" else bands, options.plain
+                )
+            rows.append({"cohort": cohort, "protocol": protocol, **found})
     show(f"CPU time per fit, where large products reach {gemm_rate() / 1e9:.0f} GFLOP/s", rows)
 
 

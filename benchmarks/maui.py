@@ -1,7 +1,8 @@
 """Time maui beside a plain torch loop and mofapy2, on simulated cohorts of the paper's sizes.
 
 Every method fits the same 573 patients on one thread. The likelihood is that of 573 others, and
-the AUC comes from the nested SVM on the fitted patients' factors.
+the AUC comes from the nested SVM on the fitted patients' factors. By default the paper's model and
+the plain loop stop after a tenth of their epochs, and mofapy2 is left out.
 """
 
 import time
@@ -136,8 +137,10 @@ def main() -> None:
     methods = ["quick", "default", "paper", "plain loop"] + ["mofapy2"] * bool(find_spec("mofapy2"))
     parser = arguments(__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", choices=WIDTHS, default=list(WIDTHS))
-    parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
-    parser.add_argument("--epochs", type=int, default=600, help="of the paper's model")
+    parser.add_argument("--methods", nargs="+", choices=methods, default=methods[:4])
+    parser.add_argument(
+        "--epochs", type=int, default=60, help="of the paper's model, which has 600"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()

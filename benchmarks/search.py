@@ -1,8 +1,10 @@
 """The held-out error that each protocol's autoencoders reach, and what it costs.
 
 A fifth of the patients are set aside before any search. Each protocol then searches and fits on the
-rest, over the same sample of pathways, and is scored on those that were set aside. The
-row `random` is the default with every proposal drawn at random, at the same budget.
+rest, and is scored on those that were set aside. The row `random` is the default with every
+proposal drawn at random, at the same budget. `paper` takes minutes, and so a sample of pathways:
+
+    python -m benchmarks.search --cohorts lusc --protocols default paper --every 12
 """
 
 from contextlib import nullcontext
@@ -22,7 +24,7 @@ from raypipe.embedding.pathme.tasks import PathwayData
 from raypipe.embedding.pathme.training import gather, train
 from raypipe.embedding.search import Evaluation, Point, Study, propose
 from raypipe.execution.work import Work, one_thread
-from tests.support.public_studies import study
+from tests.support.public_studies import cohorts, study
 
 
 def errors_on(whole: PathwayData, n_known: int) -> np.ndarray:
@@ -52,29 +54,32 @@ def at_random(study: Study, history: list[Evaluation], n: int) -> list[Point]:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--every", type=int, default=12, help="1 takes every pathway")
+    parser.add_argument("--cohorts", nargs="+", default=["lusc", "crc", "tcga_esca", "tcga_lung"])
+    parser.add_argument("--protocols", nargs="+", default=["default", "random", "quick"])
+    parser.add_argument("--every", type=int, default=1, help="take every n-th pathway")
     parser.add_argument("--seed", type=int, default=0, help="of the split and the search")
     options = parser.parse_args()
     rows = []
-    for name in ("lusc", "crc"):
-        cohort = read_study(load_study(study(options.data, name)), needs_pathways=True).cohort
+    for name in options.cohorts:
+        source = cohorts(options.data).get(name) or study(options.data, name)
+        cohort = read_study(load_study(source), needs_pathways=True).cohort
         cohort = replace(cohort, pathways=dict(list(cohort.pathways.items())[:: options.every]))
         order, errors = np.random.default_rng(options.seed).permutation(len(cohort.samples)), {}
-        for protocol in ("paper", "default", "random", "quick"):
+        for protocol in options.protocols:
             settings = {"protocol": protocol.replace("random", "default"), "seed": options.seed}
-            problem = PathwayData.of(cohort, load_study(study(options.data, name), settings))
+            problem = PathwayData.of(cohort, load_study(source, settings))
             blind = patch("raypipe.embedding.search.propose", at_random)
             problem = replace(problem, values=[values[order] for values in problem.values])
             with one_thread(), blind if protocol == "random" else nullcontext():
                 errors[protocol], seconds = cpu_timed(errors_on, problem, len(order) * 4 // 5)
-            excess = errors[protocol] - errors["paper"]
+            excess = errors[protocol] - errors[options.protocols[0]]
             rows.append(
                 {
                     "cohort": name,
                     "protocol": protocol,
                     "pathways": len(excess),
                     "error": round(errors[protocol].mean(), 4),
-                    "less paper's": round(excess.mean(), 4),
+                    f"less {options.protocols[0]}'s": round(excess.mean(), 4),
                     "standard error": round(excess.std(ddof=1) / len(excess) ** 0.5, 4),
                     "CPU s": round(seconds, 1),
                 }

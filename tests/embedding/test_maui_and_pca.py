@@ -4,17 +4,25 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
-from raypipe.embedding.stage import embedding
+from raypipe.clustering import stage as cluster
+from raypipe.embedding import pca
+from raypipe.embedding.stage import embed, embedding
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
 from raypipe.storage.encoding import decode_values, encode_values
-from tests.support.planted import clusters_of, cohort_of, planted, settings_of, values_of
+from tests.support.planted import cohort_of, discover, planted, settings_of, values_of
 
 SUBTYPES = np.arange(120) % 4
 pytestmark = pytest.mark.parametrize("method", ["maui", "pca"])
 
 
-@pytest.mark.parametrize("seed", range(3))
+def clusters_of(cohort, **options):
+    settings = settings_of(**options)
+    inputs = cluster.Inputs(embed(cohort, settings, Work()), cohort)
+    return cluster.run_flat(inputs, settings, Work()).labels
+
+
+@pytest.mark.parametrize("seed", [0])  # benchmarks/statistics has more.
 def test_patients_who_lack_the_strongest_assay_do_not_cluster_by_that(method, seed):
     rng = np.random.default_rng(seed)
     strong, weak = planted(rng, SUBTYPES, 300, 1), planted(rng, SUBTYPES, 200, 0.4)
@@ -65,6 +73,14 @@ def test_a_stored_model_scores_a_sample_alone_as_in_its_cohort(method):
     np.testing.assert_allclose(together.profiles.mean(axis=0), 0, atol=1e-5)
 
 
+def test_a_large_cohort_is_learnt_from_a_part_and_scored_whole(method, monkeypatch):
+    monkeypatch.setattr(pca, "MAX_SAMPLES", 50)
+    cohort = cohort_of(a=planted(np.random.default_rng(0), SUBTYPES, 60, 1))
+
+    assert len(pca.thinned(cohort, 0).samples) == 50
+    assert adjusted_rand_score(SUBTYPES, clusters_of(cohort, method=method, k=4)) == 1
+
+
 def test_features_outside_discovery_are_not_read(method):
     cohort = cohort_of(a=planted(np.random.default_rng(0), SUBTYPES, 60, 1))
     cohort.assays["a"].discovery[:20] = False
@@ -80,7 +96,9 @@ def test_features_outside_discovery_are_not_read(method):
 def test_the_smallest_cohorts_are_clustered(method, shape):
     values = np.random.default_rng(0).normal(size=shape)
 
-    assert set(clusters_of(cohort_of(a=values), method=method, protocol="default", k=2)) == {1, 2}
+    settings = settings_of(method=method, protocol="default", k=2)
+
+    assert set(discover(cohort_of(a=values), settings).clustering.labels) == {1, 2}
 
 
 def test_a_constant_assay_is_named_and_no_varying_one_is_an_error(method):

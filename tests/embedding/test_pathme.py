@@ -12,6 +12,7 @@ from raypipe.config.study import load_study
 from raypipe.data.cohort import Assay, Cohort
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import simulate
+from raypipe.embedding import interface
 from raypipe.embedding.interface import Embedding
 from raypipe.embedding.pathme import method as pathme
 from raypipe.embedding.pathme import training as autoencoder_training
@@ -42,8 +43,9 @@ def values_of(cohort):
     return {name: assay.values for name, assay in cohort.assays.items()}
 
 
-def labels(cohort, settings=QUICK):
-    embedded = pathme.transform(pathme.fit(cohort, settings, Work()).model, values_of(cohort))
+def labels(cohort, settings=QUICK, fit=None):
+    fit = fit or pathme.fit(cohort, settings, Work())
+    embedded = pathme.transform(fit.model, values_of(cohort))
     inputs = cluster.Inputs(Embedding.of(cohort.samples, embedded))
     return cluster.run_flat(inputs, settings, Work()).clusters["cluster"]
 
@@ -76,14 +78,17 @@ def test_an_assay_of_noise_does_not_take_over_whatever_its_width(cohort, complet
     assert adjusted_rand_score(labels(noisy), complete) >= 0.9
 
 
-def test_a_pathway_copied_twenty_times_counts_once(cohort, complete):
-    for name in list(cohort.pathways)[:3]:
-        copies = {f"{name} {i}": cohort.pathways[name] for i in range(20)}
-        padded = replace(cohort, pathways={**cohort.pathways, **copies})
-        table = pathme.fit(padded, QUICK, Work()).tables["pathways"].set_index("pathway")
+@pytest.mark.parametrize("position", [0])  # benchmarks/statistics has more.
+def test_a_pathway_copied_twenty_times_counts_once(cohort, complete, position):
+    name = list(cohort.pathways)[position]
+    copies = {f"{name} {i}": cohort.pathways[name] for i in range(20)}
+    padded = replace(cohort, pathways={**cohort.pathways, **copies})
 
-        assert table.loc[name, "redundancy"] == pytest.approx(21, abs=1.5)
-        assert adjusted_rand_score(labels(padded), complete) >= 0.95
+    fit = pathme.fit(padded, QUICK, Work())
+
+    table = fit.tables["pathways"].set_index("pathway")
+    assert table.loc[name, "redundancy"] == pytest.approx(21, abs=1.5)
+    assert adjusted_rand_score(labels(padded, fit=fit), complete) >= 0.95
 
 
 @pytest.mark.parametrize("assay", ["expression", "methylation", "mirna"])
@@ -102,6 +107,17 @@ def test_scattered_gaps_change_little(cohort, complete):
     gaps = np.random.default_rng(2).random(values.shape) < 0.2
     found = labels(with_values(cohort, "expression", np.where(gaps, np.nan, values)))
     assert adjusted_rand_score(found, complete) >= 0.9
+
+
+def test_a_cohort_scores_the_same_in_blocks_as_whole(cohort, monkeypatch):
+    model = pathme.fit(cohort, QUICK, Work()).model
+    whole = pathme.transform(model, values_of(cohort))
+    monkeypatch.setattr(interface, "_BLOCK", 64)
+
+    in_blocks = pathme.transform(model, values_of(cohort))
+
+    assert in_blocks.names == whole.names
+    np.testing.assert_allclose(in_blocks[1:], whole[1:], atol=1e-4)
 
 
 def test_a_sample_scores_the_same_alone_as_in_its_cohort(cohort):
@@ -167,6 +183,15 @@ def test_a_point_is_scored_on_every_sampled_pathway_and_every_fold(cohort, n_pat
     assert len({job.seed for job in jobs}) == len(jobs) == n_fits
     assert len({id(job.features) for job in jobs}) == n_pathways
     assert set(np.concatenate([job.monitor for job in jobs])) == set(range(150))
+
+
+@pytest.mark.parametrize(("n", "sizes"), [(12, [4, 8]), (50, [8, 16]), (150, [16, 32])])
+def test_only_the_papers_search_tries_every_batch_size(cohort, n, sizes):
+    def allowed(protocol):
+        problem = PathwayData.of(cohort.subset(np.arange(n)), Settings(protocol=protocol))
+        return pathme.study_of(problem, pathme.plan_bands(problem)[0][0]).space["batch_size"]
+
+    assert (allowed("default"), allowed("paper")) == (sizes, [4, 8, 16, 32])
 
 
 def test_the_search_is_never_worse_than_the_usual_settings(cohort):

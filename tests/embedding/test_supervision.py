@@ -26,7 +26,7 @@ def with_classes(classes):
     return replace(OUTCOMES, clinical=OUTCOMES.clinical.assign(**{"class": classes}))
 
 
-@pytest.mark.parametrize("method", ["pathme", "maui"])
+@pytest.mark.parametrize("method", ["pathme"])  # benchmarks/statistics has maui.
 def test_a_weak_signal_is_found_better_with_supervision(method):
     both = settings_of(method, None), settings_of(method, "class")
 
@@ -54,7 +54,7 @@ def test_survival_supervises_the_scores_of_patients_whose_own_is_unknown(method)
     assert found > without + 0.1
 
 
-@pytest.mark.parametrize("outcome", ["class", "OS"])
+@pytest.mark.parametrize("outcome", ["class"])  # benchmarks/statistics has survival.
 def test_shuffled_outcomes_are_learnt_but_reported_at_chance(outcome):
     cohort, outcomes = simulate(0, shuffled=True)
     settings = settings_of("auto", outcome)

@@ -167,6 +167,18 @@ def test_the_reduced_loss_is_that_of_all_features(n, n_inputs, n_targets):
     assert small.training.targets.shape[1] == n_targets
 
 
+def test_an_epoch_draws_no_more_than_its_limit(monkeypatch):
+    drawn, rows = [], Batch.rows
+    monkeypatch.setattr(
+        Batch, "rows", lambda batch, at: drawn.extend(at.tolist()) or rows(batch, at)
+    )
+
+    maui_fitting.fit(reduced(problem()), RECIPE._replace(epoch_samples=20), 0)
+
+    assert len(drawn) == 20 * RECIPE.epochs
+    assert set(drawn) == set(range(41))
+
+
 def test_training_stops_soon_after_its_best_epoch():
     result = maui_fitting.validate(split(problem(), None, 0), RECIPE._replace(epochs=500), 0)
 

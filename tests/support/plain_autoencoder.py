@@ -88,7 +88,7 @@ def train_plainly(
         list(model.parameters()), settings.optimiser, settings.learning_rate
     )
     best, bar, last_gain = math.inf, math.inf, 0
-    for epoch in range(job.max_epochs + 1):
+    for epoch in range(training.epochs_of(job) + 1):
         model.train()
         batches = torch.randperm(len(job.train)).split(job.batch_size)
         for rows in batches[: len(job.train) // job.batch_size] if epoch else []:
@@ -103,6 +103,6 @@ def train_plainly(
         best = min(best, error)
         if error < bar - training.min_gain:
             bar, last_gain = error, epoch
-        if epoch - last_gain > training.patience or not math.isfinite(error):
+        if epoch - last_gain > training.patience_of(job) or not math.isfinite(error):
             break
     return best

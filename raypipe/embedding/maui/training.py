@@ -144,7 +144,7 @@ def train(
             best_epoch, best_loss = epoch, sum(scored)
         if epoch - best_epoch >= PATIENCE:
             break
-    _freeze_norms(model, batch.inputs, _noise(rng, n_all, model))
+    _freeze_norms(model, batch.inputs, noise[np.arange(n_all) % n_samples])
     return Trained(model, np.array(history), best_epoch, _baseline_loss(batch, held_out or batch))
 
 

@@ -55,7 +55,7 @@ from raypipe.storage.records import Parts, Record, Stored, from_parts, to_parts
 GIVES = "one score per pathway from a multi-modal sparse autoencoder"
 NEEDS_PATHWAYS, PAPER_CLUSTERER = True, "snmf"
 
-_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 2, 12, 40
+_BANDS, _PATHWAYS_PER_BAND, _STUDIES_PER_GROUP = 2, 12, 50
 _BATCH_SIZES = [4, 8, 16, 32]
 
 

@@ -14,9 +14,9 @@ OPTIMISERS = ("momentum", "rmsprop", "adam", "nadam")
 _LEAST_PATIENCE = 5
 
 # Nanoseconds in one training step, measured on a CPU.
-_STACK, _WEIGHT, _UNIT = 300_000, 16.0, 100.0
+_STACK, _WEIGHT, _UNIT = 400_000, 16.0, 100.0
 _WEIGHT_PER_SAMPLE, _FEATURE_PER_SAMPLE, _UNIT_PER_SAMPLE = 0.1, 1.3, 10.0
-_LEAST_STEP, _MOST_STEP, _STACKS_WANTED = 1_200_000, 3_000_000, 8
+_LEAST_STEP, _MOST_STEP, _STACKS_WANTED = 1_500_000, 6_000_000, 4
 _GPU_MEMORY_FACTOR = 8
 
 
@@ -165,9 +165,11 @@ def plan_stacks(jobs: Sequence[Job], memory_bytes: int, device: str = "cpu") -> 
     on_gpu = device != "cpu"
     memory_bytes *= _GPU_MEMORY_FACTOR if on_gpu else 1
     teams, shapes = teams_of(jobs), shapes_of(jobs)
-    alike: dict[tuple[int, int, int], set[int]] = defaultdict(set)
-    for team, job in zip(teams, jobs, strict=True):
-        alike[job.batch_size, len(job.train), len(job.monitor)].add(team)
+    alike: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+    # A stack's fixed cost lasts until its last model stops, and like rates stop at like times.
+    by_team = dict(zip(teams.tolist(), jobs, strict=True))
+    for team, job in sorted(by_team.items(), key=lambda item: item[1].settings.learning_rate):
+        alike[job.batch_size, len(job.train), len(job.monitor)].append(team)
     (features, units), weights = shapes.sum(axis=1).T, shapes.prod(axis=2).sum(axis=1)
     costs = _WEIGHT_PER_SAMPLE * weights + _FEATURE_PER_SAMPLE * features + _UNIT_PER_SAMPLE * units
     costs = costs * [job.batch_size for job in jobs] + _WEIGHT * weights + _UNIT * units
@@ -182,7 +184,7 @@ def plan_stacks(jobs: Sequence[Job], memory_bytes: int, device: str = "cpu") -> 
         return parts if count == 1 else [stack for part in parts for stack in within_memory(part)]
 
     stacks = []
-    for members in (np.array(sorted(members)) for members in alike.values()):
+    for members in map(np.array, alike.values()):
         running = costs[members].cumsum()
         shared = min(_STACKS_WANTED * times[members].sum() / times.sum(), running[-1] / _LEAST_STEP)
         count = 1 if on_gpu else max(round(shared), math.ceil(running[-1] / _MOST_STEP))
