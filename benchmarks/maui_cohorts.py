@@ -76,7 +76,8 @@ def cell_lines(data: Path, run: Path, protocol: str) -> dict[str, Any]:
 def main() -> None:
     """Print the two tables."""
     parser = arguments(__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--matching", nargs="+", choices=["default", "paper"], default=["default"])
     options = parser.parse_args()
     data = options.data.resolve()
     with tempfile.TemporaryDirectory() as folder:
@@ -87,7 +88,7 @@ def main() -> None:
             for method in ("maui", "pca")
         ]
         show("CMS from the scores", rows)
-        rows = [cell_lines(data, out / "crc maui 0", protocol) for protocol in ("default", "paper")]
+        rows = [cell_lines(data, out / "crc maui 0", protocol) for protocol in options.matching]
         show("ccle matched to crc", rows)
 
 

@@ -11,7 +11,7 @@ from tests.support.supervised import discover, reported, settings_of, simulate
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--draws", type=int, default=10, help="five times as many are shuffled")
+    parser.add_argument("--draws", type=int, default=2, help="five times as many are shuffled")
     draws, rows = parser.parse_args().draws, []
     for supervised, shuffled in ((False, False), (True, False), (True, True)):
         found = []
