@@ -360,6 +360,12 @@ def _step(
     optimiser.step(gradient.stack.parameters, coefficients)
 
 
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """Return the one stream that graphs are recorded on. Each stream gets its own workspaces."""
+    return torch.cuda.Stream()
+
+
 def captured(step: Callable[..., None]) -> Callable[..., None]:
     """Return `step`, which on a GPU is recorded as a CUDA graph at its first call and replayed.
 
@@ -378,7 +384,7 @@ def captured(step: Callable[..., None]) -> Callable[..., None]:
             graphs[0].replay()
         else:
             buffers.extend(argument.clone() for argument in arguments)
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            graph, stream = torch.cuda.CUDAGraph(), _side_stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # This step counts, and sets up the card's libraries.
                 step(*buffers)
