@@ -27,6 +27,7 @@ ERROR, COEXPRESSION, LEVELS, TOO_FEW = "error", "co-expression", "levels", "too 
 _COLUMNS = ["assay", "feature", "gain", "shift", "classifier"]
 _DEFAULTS = {"noise": 1.0, "error_limit": np.nan, "doubt": 0.0}
 _RIVAL = "shift_if_"
+_MOST_FOR_LIMIT = 2000
 _ANY_COEXPRESSION, _FOREIGN_COEXPRESSION = 0.1, 0.45
 
 
@@ -76,7 +77,8 @@ class Bridge:
         values = self.values[self.foreign]
         if KINDS[self.frozen.kind].abundance:
             enough = (~np.isnan(values)).sum(axis=1) >= MIN_RANKED
-            values[enough] = self.frozen.by_rank(values[enough])
+            rows = slice(None) if enough.all() else enough
+            values[rows] = self.frozen.by_rank(values[rows])
             self.checks.loc[np.flatnonzero(self.foreign)[enough], "read_as"] = RANKS
         return values[:, self.columns]
 
@@ -155,7 +157,7 @@ def _as_given(subtypes: Subtypes, name: str, assay: Converted) -> Bridge:
         model,
         features,
         columns,
-        assay.values.copy(),
+        assay.values,
         standard,
         checks,
         foreign & seen.any(axis=1),
@@ -166,21 +168,26 @@ def _as_given(subtypes: Subtypes, name: str, assay: Converted) -> Bridge:
 
 def _is_foreign_cohort(one: Bridge) -> bool:
     """Tell whether most samples are foreign, counting those that show it only together."""
-    enough = max(MIN_COHORT, (one.checks["coverage"] > 0).sum() / 2)
-    if (one.checks["coverage"] > 0).sum() < enough:
+    has = one.checks["coverage"].to_numpy() > 0
+    if has.sum() < (enough := max(MIN_COHORT, has.sum() / 2)):
         return False
     foreign = one.foreign | platforms.sharing_an_offset(one.model, one.standard)
-    if one.frozen.recipe.scale == "zscore" and foreign.sum() < enough:
-        # Centred values of another tissue have no levels that would give them away.
-        has, model = one.checks["coverage"].to_numpy() > 0, one.model
-        rule = model.discriminant(np.ones(len(model.assay), bool))
-        nearest = rule.log_likelihoods(one.standard[has], 1).argmax(axis=1)
-        shares = np.bincount(nearest, minlength=len(model.shares)) / has.sum()
-        if platforms.coexpression(model, one.standard[has], shares) < _FOREIGN_COEXPRESSION:
-            foreign = has
+    # Centred values have no levels that would give away another tissue, or each foreign sample.
+    if one.frozen.recipe.scale == "zscore" and (
+        foreign.sum() >= enough or _agreement(one.model, one.standard[has]) < _FOREIGN_COEXPRESSION
+    ):
+        foreign = has
     if foreign.sum() >= enough:
         one.foreign = foreign
     return bool(foreign.sum() >= enough)
+
+
+def _agreement(model: ClassStatistics, standard: np.ndarray) -> float:
+    """Return the agreement in co-expression of samples that are taken as they are."""
+    rule = model.discriminant(np.ones(len(model.assay), bool))
+    nearest = rule.log_likelihoods(standard, 1).argmax(axis=1)
+    shares = np.bincount(nearest, minlength=len(model.shares)) / len(standard)
+    return platforms.coexpression(model, standard, shares).agreement
 
 
 def _alone(one: Bridge, ranked: np.ndarray) -> None:
@@ -262,17 +269,19 @@ def _fit(
     for name in kept:
         own, one = assay == name, bridges[name]
         part, given = model.marginal(own), ranked[name][:, kept[name]]
-        agreement = platforms.coexpression(part, given, found.shares)
-        one.checks.loc[one.foreign, "coexpression"] = agreement
+        alike = platforms.coexpression(part, given, found.shares)
+        one.checks.loc[one.foreign, "coexpression"] = alike.agreement
         correlation = one.checks["correlation"].fillna(0)[one.foreign].median()
-        least = platforms.least_coexpression(part, correlation, found.doubt)
-        if agreement < (_ANY_COEXPRESSION if vouched else least):
+        same = alike.same_tissue(correlation, found.doubt)
+        if not same and (not vouched or alike.agreement < _ANY_COEXPRESSION):
             one.refuse(COEXPRESSION)
             table = table[table["assay"] != name]
             continue
-        if agreement < least:
-            warnings.append(note("tissue_in_doubt", assay=name, agreement=agreement))
-        standard = part.standardise(given * found.gain[own] + found.shift[own])
+        if not same or alike.agreement < platforms.MIN_AGREEMENT:
+            warnings.append(note("tissue_in_doubt", assay=name, agreement=alike.agreement))
+        standard = part.standardise(
+            platforms.evenly(given, _MOST_FOR_LIMIT) * found.gain[own] + found.shift[own]
+        )
         if len(errors := pd.Series(platforms.likeness(part, standard).error).dropna()):
             limit = platforms.error_limit(errors.to_numpy(), deviations=3.5, allowance=2)
             table.loc[table["assay"] == name, "error_limit"] = limit
@@ -288,7 +297,8 @@ def _apply(one: Bridge, ranked: np.ndarray, table: pd.DataFrame) -> None:
     one.doubt = table["doubt"].median()
     table, rows = table.reindex(_plain(one.names)), np.flatnonzero(one.foreign)
     values = ranked * table["gain"].to_numpy(np.float32) + table["shift"].to_numpy(np.float32)
-    one.standard[rows], one.noise[rows] = one.model.standardise(values), noise
+    one.standard[rows] = standard = one.model.standardise(values)
+    one.noise[rows] = noise
     one.rivals = {
         name.removeprefix(_RIVAL): ((table[name] - table["shift"]) / one.model.scale).to_numpy()
         for name in table.filter(like=_RIVAL)
@@ -296,9 +306,10 @@ def _apply(one: Bridge, ranked: np.ndarray, table: pd.DataFrame) -> None:
     # Z-scores that look like the run's, such as its own, give truer scores as they came.
     moved = ~(one.checks["error"] <= one.checks["error_limit"]).to_numpy()[rows]
     moved |= not one.given.centred
+    one.values = one.values.copy()
     one.values[rows[moved]] = np.nan
     one.values[np.ix_(rows[moved], one.columns)] = values[moved]
-    error = platforms.likeness(one.model, one.standard[rows]).error
+    error = platforms.likeness(one.model, standard).error
     one.checks.loc[rows, ["platform", "error_limit", "fault"]] = CALIBRATED, limit, ""
     one.checks.loc[rows, "error"] = error
     one.checks.loc[rows, ["structure", "structure_limit"]] = np.nan

@@ -13,7 +13,7 @@ from raypipe.notes import note
 from raypipe.prediction import bridging
 from raypipe.prediction.bridging import CALIBRATED, Asked, Bridge, Bridged, bridge
 from raypipe.prediction.classifier import MIN_MARGIN, Classifier, Split, Subtypes
-from raypipe.prediction.discriminant import ClassStatistics, HeldOut
+from raypipe.prediction.discriminant import ClassStatistics, HeldOut, alike_rows
 from raypipe.prediction.platforms import MIN_COHORT, lopsided_mix
 from raypipe.prediction.query import Converted
 from raypipe.stats.matching import equal_rows
@@ -40,10 +40,14 @@ class Calls(NamedTuple):
 
 
 class _Samples(NamedTuple):
-    """The assays side by side. `bias` and `calibrated` have a column for each fitted assay."""
+    """The assays side by side. `bias` and `calibrated` have a column for each fitted assay.
+
+    Samples with the same `pattern` have the same features.
+    """
 
     model: ClassStatistics
     values: np.ndarray
+    pattern: np.ndarray
     bias: np.ndarray
     calibrated: np.ndarray
     noise: np.ndarray
@@ -98,9 +102,12 @@ def call(
     failed = np.select([rows for _, rows in checks], range(len(checks)), len(checks))
     called, judged = failed == len(checks), failed > 2
 
+    blamed = np.where(failed[:, None] == 0, refusing, unplaced).argmax(axis=1)
+    its_fault = faults.to_numpy()[np.arange(len(samples)), blamed]
+
     def detail(row: int) -> str:
-        assay = (refusing if failed[row] == 0 else unplaced).iloc[row].idxmax()
-        codes = [_UNLIKE_DETAILS.get(faults[assay][row], ""), "too_few_to_calibrate"]
+        assay = faults.columns[blamed[row]]
+        codes = [_UNLIKE_DETAILS.get(its_fault[row], ""), "too_few_to_calibrate"]
         codes += ["features_too_few", "no_better_than_chance", "mix_uncertain", "margin_low"]
         facts = {"accuracy": choice.accuracy[row], "whole": whole, "probability": best[row]}
         return str(note(codes[failed[row]], assay=assay, n=MIN_COHORT, **facts))
@@ -152,24 +159,22 @@ def _accuracies(subtypes: Subtypes, split: Split) -> tuple[float, float, float]:
 def _side_by_side(subtypes: Subtypes, assays: Mapping[str, Bridge]) -> _Samples:
     bridges = list(assays.values())
     model = subtypes.statistics.marginal(np.hstack([one.features for one in bridges]))
-    usable = [(one.checks["fault"] == "").to_numpy()[:, None] for one in bridges]
-    values = np.hstack(
-        [np.where(ok, one.standard, np.nan) for ok, one in zip(usable, bridges, strict=True)]
-    )
+    values = np.hstack([one.standard for one in bridges])
     bias = np.zeros((len(values), len(subtypes.assays)))
     calibrated = np.zeros(bias.shape, bool)
     for name, one in assays.items():
         position = list(subtypes.assays).index(name)
         bias[:, position], calibrated[:, position] = one.bias, one.checks["platform"] == CALIBRATED
+        values[np.ix_(one.checks["fault"] != "", model.assay == position)] = np.nan
     rivals = {
         name: np.hstack([one.rivals.get(name, np.zeros(len(one.features))) for one in bridges])
         for name in {name for one in bridges for name in one.rivals}
     }
     noise = np.column_stack([one.noise for one in bridges])
     noise = np.where((noise != 1).any(axis=1), np.where(noise != 1, noise, 0).max(axis=1), 1)
-    return _Samples(
-        model, values, bias, calibrated, noise, rivals, max(one.doubt for one in bridges)
-    )
+    pattern = equal_rows(np.isnan(values)).kind if values.size else np.zeros(len(values))
+    doubt = max(one.doubt for one in bridges)
+    return _Samples(model, values, pattern, bias, calibrated, noise, rivals, doubt)
 
 
 def _choose(split: Split, query: _Samples, rows: np.ndarray) -> _Choice:
@@ -180,16 +185,11 @@ def _choose(split: Split, query: _Samples, rows: np.ndarray) -> _Choice:
     )
     if not len(model.assay):
         return found
-    seen = ~np.isnan(query.values[rows])
-    kinds = equal_rows(np.column_stack([equal_rows(seen).kind, query.bias[rows]]))
-    for kind, first in enumerate(kinds.first):
-        if not seen[first].any():
+    for own in alike_rows(np.column_stack([query.pattern[rows], query.bias[rows]])):
+        if not (seen := ~np.isnan(query.values[rows[own[0]]])).any():
             continue
-        bias = query.bias[rows[first], model.assay] / model.scale**2
-        discriminant, own = (
-            model.discriminant(seen[first], bias),
-            np.flatnonzero(kinds.kind == kind),
-        )
+        bias = query.bias[rows[own[0]], model.assay] / model.scale**2
+        discriminant = model.discriminant(seen, bias)
         held_out, values = split.held_out(model, discriminant), query.values[rows[own]]
         sharpness = held_out.sharpness / query.noise[rows[own], None]
         evidence = sharpness * discriminant.log_likelihoods(values, held_out.shrinkage)

@@ -5,14 +5,16 @@ factors, and noise for each feature. Dropping a feature's row gives the exact mo
 so a classifier can be fitted for any features that a sample has, with no patient's data at hand.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import fdtri, softmax
+from scipy.special import fdtri
 
+from raypipe.stats.matching import equal_rows
 from raypipe.stats.pca import principal_components
 from raypipe.stats.scaling import LIMIT, group_moments
 
@@ -24,10 +26,23 @@ WATCHED = 2000
 
 _FACTORS, _SAMPLES_PER_FACTOR = 20, 5
 _RIDGE = 8.0
-"""Added to the noise of a full set of markers, so that no factor is trusted to cancel exactly."""
+"""Added to the noise of a full set of markers, so that no factor is trusted to cancel exactly.
+
+With fewer patients than markers it grows as their ratio, as the error of a sample covariance does.
+"""
 
 _LEAST_VARIANCE, _LEAST_NOISE = 0.02, 0.1
-_SHARPNESS = np.geomspace(1e-3, 3, 40)
+_SHARPNESS = np.geomspace(1e-3, 3, 40, dtype=np.float32)
+
+BLOCK = 1024
+"""How many samples are worked on at once, so that no step copies a large cohort."""
+
+
+def alike_rows(patterns: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the positions of equal rows, in blocks that are small enough to copy."""
+    _, kind, counts = equal_rows(patterns)
+    for rows in np.split(np.argsort(kind, kind="stable"), counts.cumsum()[:-1]):
+        yield from (rows[start : start + BLOCK] for start in range(0, len(rows), BLOCK))
 
 
 class Discriminant(NamedTuple):
@@ -112,13 +127,20 @@ class ClassStatistics:
 
     def standardise(self, values: np.ndarray) -> np.ndarray:
         """Return values in the model's units. Gaps stay NaN."""
-        return ((values - self.mean) / self.scale).clip(-LIMIT, LIMIT)
+        standard = values - self.mean
+        standard /= self.scale
+        return standard.clip(-LIMIT, LIMIT, out=standard)
 
     @cached_property
     def shares(self) -> np.ndarray:
         """Each class's share of the patients."""
         sizes = self.counts.max(axis=1, initial=0) + 1e-9
         return sizes / sizes.sum()
+
+    @cached_property
+    def patients(self) -> float:
+        """How many patients the model was fitted to."""
+        return float(self.counts.sum(axis=0).max(initial=1))
 
     @cached_property
     def centre(self) -> np.ndarray:
@@ -140,6 +162,14 @@ class ClassStatistics:
     def _ranking(self) -> np.ndarray:
         return np.lexsort((-self.f_ratio, self.assay))
 
+    @cached_property
+    def _kept(self) -> np.ndarray:
+        return (1 - 1 / self.f_ratio.clip(1e-6)).clip(0.01)
+
+    @cached_property
+    def _used_loadings(self) -> np.ndarray:
+        return self.loadings[:, self.loadings.any(axis=0)].astype(float, order="C")
+
     def factors(self, features: np.ndarray) -> np.ndarray:
         """Return the loadings of some features, with each assay's factors in columns of its own."""
         own = self.assay[features, None] == np.unique(self.assay[features])
@@ -158,24 +188,29 @@ class ClassStatistics:
         `bias` is the variance of a platform's unknown error in each feature.
         """
         ranked = self._ranking[seen[self._ranking]]
-        place = np.arange(len(ranked)) - np.searchsorted(self.assay[ranked], self.assay[ranked])
-        markers = ranked[place < MARKERS]
-        factors, centre = self.factors(markers), self.centre[markers]
+        edges = [0, *np.flatnonzero(np.diff(self.assay[ranked])) + 1, len(ranked)]
+        parts = [self._contrasts(ranked[start:end], bias) for start, end in pairwise(edges)]
+        markers, axes, quantiles, covariances = zip(*parts, strict=True)
+        markers, axes, quantiles = map(np.concatenate, (markers, axes, quantiles))
+        variances, turn = np.linalg.eigh(sum(covariances))
+        real = variances > 1e-9 * variances.max(initial=0)
+        axes, centre = axes @ (turn[:, real] / np.sqrt(variances[real])), self.centre[markers]
+        centroids = (self.centroids[:, markers] - centre) @ axes
+        return Discriminant(markers, centre, axes, centroids, quantiles)
+
+    def _contrasts(self, ranked: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        """Return one assay's markers, axes from the first class, quantiles and axes' covariance."""
+        markers = ranked[:MARKERS]
+        factors, centroids = self._used_loadings[markers], self.centroids[:, markers]
         noise = self.noise[markers].astype(float) + (0 if bias is None else bias[markers])
-        centroids = self.centroids[:, markers] - centre
+        ridged = noise + _RIDGE * len(markers) / MARKERS * max(len(markers) / self.patients, 1)
         # James-Stein shrinkage of each feature's differences, then Woodbury's identity.
-        ridge = _RIDGE * min(len(markers) / MARKERS, 1)
-        kept = (1 - 1 / self.f_ratio[markers].clip(1e-6)).clip(0.01)
-        axes = ((centroids[1:] - centroids[:1]) * kept / (noise + ridge)).T
-        weighted = factors / (noise + ridge)[:, None]
+        axes = ((centroids[1:] - centroids[:1]) * self._kept[markers] / ridged).T
+        weighted = factors / ridged[:, None]
         inner = np.eye(factors.shape[1]) + factors.T @ weighted
         axes -= weighted @ np.linalg.solve(inner, factors.T @ axes)
-        loaded = factors.T @ axes
-        variances, turn = np.linalg.eigh(loaded.T @ loaded + (axes.T * noise) @ axes)
-        real = variances > 1e-9 * variances.max(initial=0)
-        axes = axes @ turn[:, real] / np.sqrt(variances[real])
-        quantiles = (place + 0.5) / np.bincount(self.assay[ranked])[self.assay[ranked]]
-        return Discriminant(markers, centre, axes, centroids @ axes, quantiles[place < MARKERS])
+        loaded, quantiles = factors.T @ axes, (np.arange(len(markers)) + 0.5) / max(len(ranked), 1)
+        return markers, axes, quantiles, loaded.T @ loaded + (axes.T * noise) @ axes
 
     def separation(self, discriminant: Discriminant) -> float:
         """Return the classes' variance along the axes, less what picking from noise would give."""
@@ -263,41 +298,38 @@ class HeldOut(NamedTuple):
     accuracy: float
 
 
-class Trial(NamedTuple):
-    """A fold's held-out scores s and centroids c, as s · c and c · c for each class, and s · s."""
+def trial(discriminant: Discriminant, values: np.ndarray) -> np.ndarray:
+    """Score held-out patients, as s · c and c · c for each class's centroid c, and then s · s.
 
-    rows: np.ndarray
-    products: np.ndarray
-    centroid_squares: np.ndarray
-    squares: np.ndarray
-
-    @classmethod
-    def of(cls, discriminant: Discriminant, values: np.ndarray, rows: np.ndarray) -> Self:
-        """Score those of `rows` that have a fair part of the discriminant's features."""
-        chosen = values[np.ix_(rows, discriminant.features)]
-        has = (~np.isnan(chosen)).sum(axis=1)
-        enough = has > np.max(has, initial=0) / 4
-        scores = np.nan_to_num(chosen[enough] - discriminant.centre) @ discriminant.axes
-        centroids = discriminant.centroids
-        lengths = np.tile(np.vecdot(centroids, centroids), (len(scores), 1))
-        return cls(rows[enough], scores @ centroids.T, lengths, np.vecdot(scores, scores))
+    The row of a patient who lacks most of the discriminant's features is NaN.
+    """
+    centred = values[:, discriminant.features] - discriminant.centre
+    gaps, centroids = np.isnan(centred), discriminant.centroids
+    centred[gaps] = 0
+    scores, has = centred @ discriminant.axes, gaps.shape[1] - gaps.sum(axis=1)
+    found, k = np.empty((len(values), 2 * len(centroids) + 1)), len(centroids)
+    found[:, :k], found[:, k:-1] = scores @ centroids.T, np.vecdot(centroids, centroids)
+    found[:, -1] = np.vecdot(scores, scores)
+    found[has <= has.max(initial=0) / 4] = np.nan
+    return found
 
 
 def summarise(
-    trials: Sequence[Trial], classes: np.ndarray, staying: np.ndarray, separation: float
+    trials: np.ndarray, classes: np.ndarray, staying: np.ndarray, separation: float
 ) -> HeldOut:
-    """Pool the folds. `staying` is each patient's chance of the same class in another run."""
-    rows, products, lengths, squares = map(np.concatenate, zip(*trials, strict=True))
-    k = products.shape[1]
+    """Pool the rows of `trial`. `staying` is each one's chance of the same class in another run."""
+    rows, k = np.flatnonzero(~np.isnan(trials[:, -1])), trials.shape[1] // 2
     if not len(rows):
         return HeldOut(separation, 0, 1, 0, 1 / k)
+    products, lengths, squares = trials[rows, :k], trials[rows, k:-1], trials[rows, -1]
     own = classes[rows, None] == np.arange(k)
     shrinkage = np.clip(products[own].sum() / max(lengths[own].sum(), 1e-12), 0, 1)
     likelihoods = shrinkage * products - shrinkage**2 * lengths / 2
     variance = np.mean(squares - 2 * likelihoods[own]) / max(k - 1, 1)
     hit = likelihoods.argmax(axis=1) == classes[rows]
     right = np.where(hit, staying[rows], (1 - staying[rows]) / max(k - 1, 1))
-    stated = softmax(_SHARPNESS[:, None, None] * likelihoods, axis=2).max(axis=2).mean(axis=1)
+    behind = np.ascontiguousarray(likelihoods.T - likelihoods.max(axis=1), np.float32)
+    stated = (1 / np.exp(_SHARPNESS[:, None, None] * behind).sum(axis=1)).mean(axis=1)
     # Half an error is assumed, so that a few patients, all of them right, do not give certainty.
     sharpness = np.interp((right.sum() + 0.5) / (len(rows) + 1), stated, _SHARPNESS)
     sizes = own.sum(axis=0)

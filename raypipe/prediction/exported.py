@@ -8,6 +8,7 @@ import pyarrow as pa
 from raypipe.data.transforms import BatchEffects, Recipe
 from raypipe.embedding.stage import METHODS, embedding
 from raypipe.errors import InputError
+from raypipe.execution.work import Work
 from raypipe.prediction.classifier import About, Classifier
 from raypipe.prediction.query import FrozenAssay
 from raypipe.prediction.training import train
@@ -78,7 +79,8 @@ def _migrated(parts: Stored, name: str) -> Classifier:
     labels = (placed @ rule["centroids"].T).argmax(axis=1)
     labels[: len(numbers)] = np.arange(len(numbers))  # Keeps a subtype that no draw falls in.
     stated = parts["summary"]["classifier"]
-    subtypes = train(frozen, columns, values, numbers[labels].astype(str), profiles, None, rng)
+    groups = numbers[labels].astype(str)
+    subtypes = train(frozen, columns, values, groups, profiles, None, rng, Work())
     # Drawn patients are easier than real ones, so no accuracy may exceed what the file states.
     curves = subtypes.splits[0].curves
     curves[..., -1] = curves[..., -1].clip(max=stated["held_out_agreement"] or 1)

@@ -9,13 +9,18 @@ together with the shares of the classes, since either can pose as the other.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
-from scipy.stats import chi2, median_abs_deviation
+from scipy.special import chdtri, log_ndtr, softmax
 
-from raypipe.prediction.discriminant import MARKERS, WATCHED, ClassStatistics, Discriminant, HeldOut
-from raypipe.stats.matching import equal_rows
+from raypipe.prediction.discriminant import (
+    MARKERS,
+    WATCHED,
+    ClassStatistics,
+    Discriminant,
+    HeldOut,
+    alike_rows,
+)
 from raypipe.stats.ranks import ranks
-from raypipe.stats.scaling import directions, moments, standardise
+from raypipe.stats.scaling import directions, moments, row_blocks, standardise
 
 MIN_FEATURES = 20
 MIN_COHORT = 20
@@ -31,8 +36,13 @@ _ERROR_ALLOWANCE = 1.5
 _MAX_OFFSET = 0.15
 """As a share of a feature's noise. Samples of one subtype on the training platform reach 0.05."""
 
+_MOST_FOR_MOMENTS = 2000
 _MAX_EXCESS = 1.6
-_MEDIAN_SQUARE = chi2.median(1)
+_MEDIAN_SQUARE = chdtri(1, 0.5)
+
+MIN_AGREEMENT = 0.6
+_HALF_AS_STRONG = 0.25
+"""A signal of half the amplitude causes a quarter of the covariance."""
 
 _MIXES, _MOST_SAMPLES = 256, 200
 _EFFECTIVE_SAMPLES = 30
@@ -42,6 +52,7 @@ _LOPSIDED_PRIOR = 0.25
 _NO_DOUBT, _FULL_DOUBT = 0.3, 0.9
 """As the probability of a lopsided cohort, times k, rises between these, calls are withheld."""
 
+_USUAL_ATTENUATION = 0.85
 _ATTENUATIONS, _SPREADS = np.linspace(0.55, 1.15, 5), np.geomspace(0.5, 2, 5)
 
 
@@ -76,7 +87,7 @@ class Limits(NamedTuple):
         """Return the limits of error and structure for samples with so many features."""
         counts = n_features.clip(1, self.n_features)
         reached = self.structure * counts / self.n_features
-        least = np.clip(chi2.isf(0.001, rank) / rank, reached / 3, 0.75 * reached)
+        least = np.clip(chdtri(rank, 0.001) / rank, reached / 3, 0.75 * reached)
         sampling = 1 + 3 * np.sqrt(2 / counts - 2 / self.n_features)
         return self.error * sampling, np.where(least < 1, 0, least)
 
@@ -84,11 +95,9 @@ class Limits(NamedTuple):
 def likeness(model: ClassStatistics, values: np.ndarray) -> Likeness:
     """Judge each standardised sample on its own, by the most variable features that it has."""
     order = np.argsort(-model.scale, kind="stable")
-    loadings, seen = model.total_loadings(model.shares), ~np.isnan(values)[:, order]
-    seen &= seen.cumsum(axis=1) <= WATCHED
-    found, patterns = np.full((3, len(values)), np.nan), equal_rows(seen)
-    for kind, first in enumerate(patterns.first):
-        features, rows = order[seen[first]], np.flatnonzero(patterns.kind == kind)
+    loadings, found = model.total_loadings(model.shares), np.full((3, len(values)), np.nan)
+    for rows in alike_rows(np.isnan(values)):
+        features = order[~np.isnan(values[rows[0], order])][:WATCHED]
         found[2, rows] = count = len(features)
         if count < MIN_FEATURES / 4:
             continue
@@ -110,7 +119,7 @@ def likeness(model: ClassStatistics, values: np.ndarray) -> Likeness:
 def error_limit(errors: np.ndarray, deviations: float, allowance: float) -> float:
     """Return the error beyond which a sample is an outlier among those with these errors."""
     logs = np.log(errors.clip(1e-6))
-    spread = deviations * median_abs_deviation(logs, scale="normal")
+    spread = deviations * np.median(np.abs(logs - np.median(logs))) / np.sqrt(_MEDIAN_SQUARE)
     return float(np.exp(np.median(logs) + max(spread, np.log(allowance))))
 
 
@@ -134,18 +143,29 @@ def sharing_an_offset(model: ClassStatistics, values: np.ndarray) -> np.ndarray:
     """
     watched = np.argsort(-model.scale, kind="stable")[:WATCHED]
     sd = np.sqrt(model.noise[watched])
-    axes, white = model.total_loadings(model.shares)[watched] / sd[:, None], values[:, watched] / sd
-    inner = np.eye(axes.shape[1]) + axes.T @ axes
-    residuals = white - np.nan_to_num(white) @ axes @ np.linalg.solve(inner, axes.T)
+    axes = model.total_loadings(model.shares)[watched] / sd[:, None]
+    inverse = np.linalg.solve(np.eye(axes.shape[1]) + axes.T @ axes, axes.T)
+
+    def unexplained(block: np.ndarray) -> np.ndarray:
+        white = block[:, watched] / sd
+        return white - np.nan_to_num(white) @ axes @ inverse
+
+    residuals = unexplained(evenly(values, _MOST_FOR_MOMENTS))
     counts, _, variance = moments(residuals)
     if (known := counts >= MIN_COHORT / 2).sum() < MIN_FEATURES:
         return np.zeros(len(values), bool)
-    residuals = residuals[:, known]
-    offset = np.nanmedian(residuals, axis=0)
+    offset = np.zeros(len(watched))
+    offset[known] = np.nanmedian(residuals[:, known], axis=0)
     sampling = np.pi / 2 * np.median(variance[known] / counts[known])
-    if np.median(offset**2) / _MEDIAN_SQUARE - sampling < _MAX_OFFSET:
+    if np.median(offset[known] ** 2) / _MEDIAN_SQUARE - sampling < _MAX_OFFSET:
         return np.zeros(len(values), bool)
-    return np.asarray(np.nan_to_num(residuals) @ offset > ~np.isnan(residuals) @ offset**2 / 4)
+    blocks = map(unexplained, row_blocks(values))
+    return np.hstack([np.nan_to_num(r) @ offset > ~np.isnan(r) @ offset**2 / 4 for r in blocks])
+
+
+def evenly(values: np.ndarray, most: int) -> np.ndarray:
+    """Return a view of all rows, or of an even spread of them if there are more than `most`."""
+    return values[:: max(-(-len(values) // most), 1)]
 
 
 class Levels(NamedTuple):
@@ -172,21 +192,18 @@ class Levels(NamedTuple):
 
 def compare_levels(model: ClassStatistics, values: np.ndarray) -> Levels:
     """Compare samples, which have the training cohort's distribution of values, with its means."""
-    seen = ~np.isnan(values)
-    counts = seen.sum(axis=1, keepdims=True).clip(1)
-    level = np.where(seen, model.mean - (seen @ model.mean)[:, None] / counts, 0)
-    errors = np.where(seen, values - model.mean, 0)
-    errors -= errors.sum(axis=1, keepdims=True) / counts
-    errors -= level * (np.vecdot(errors, level) / np.vecdot(level, level).clip(1e-9))[:, None]
-    errors[~seen] = np.nan
-
     bias, excess, correlation = np.full((3, len(values)), np.nan)
-    order, patterns = np.argsort(model.scale, kind="stable"), equal_rows(seen)
-    for kind, first in enumerate(patterns.first):
-        features, rows = order[seen[first, order]], np.flatnonzero(patterns.kind == kind)
+    order, standard = np.argsort(model.scale, kind="stable"), np.full_like(values, np.nan)
+    for rows in alike_rows(np.isnan(values)):
+        features = order[~np.isnan(values[rows[0], order])]
         if len(features) < MIN_FEATURES:
             continue
-        squares, variance = np.square(errors[np.ix_(rows, features)]), model.scale[features] ** 2
+        mean, scale = model.mean[features].astype(float), model.scale[features]
+        errors, level = values[np.ix_(rows, features)] - mean, mean - mean.mean()
+        errors -= errors.mean(axis=1, keepdims=True)
+        errors -= np.outer(errors @ level / max(level @ level, 1e-9), level)
+        standard[np.ix_(rows, features)] = errors / scale
+        squares, variance = np.square(errors), scale**2
         stable, variable = slice(len(features) // 2), features[-max(len(features) // 3, 10) :]
         spread = np.median(squares[:, stable], axis=1) / _MEDIAN_SQUARE
         bias[rows] = (spread - np.median(variance[stable])).clip(0)
@@ -199,7 +216,7 @@ def compare_levels(model: ClassStatistics, values: np.ndarray) -> Levels:
         correlation[rows] = (own @ theirs.T).max(axis=1)
     # Where even the stable features agree, less is put down to the platform.
     limit = np.where(bias >= np.median(model.scale) ** 2 / 4, _MAX_EXCESS, np.sqrt(_MAX_EXCESS))
-    return Levels(errors / model.scale, bias, excess > limit, correlation)
+    return Levels(standard, bias, excess > limit, correlation)
 
 
 class Calibration(NamedTuple):
@@ -247,23 +264,26 @@ def calibrate(
 
     _, mean, variance = moments(values)
     markers = model.marginal(discriminant.features)
-    some = values[:: -(-len(values) // _MOST_SAMPLES), discriminant.features]
+    some = evenly(values, _MOST_SAMPLES)[:, discriminant.features]
     z = np.nan_to_num(
         (some - mean[discriminant.features]) / np.sqrt(variance[discriminant.features])
     )
     weight = 1 / (1 / len(values) + 1 / _EFFECTIVE_SAMPLES)
-    fidelity = _fidelity(model, values)
+    fidelity = _fidelity(model, evenly(values, _MOST_FOR_MOMENTS))
     held_out = held_out._replace(variance=fidelity * held_out.variance)
     evidence = weight * _shape_evidence(markers, discriminant.axes, z.clip(-4, 4), mixes, held_out)
     for assay in np.unique(model.assay[~centred]):
         own = np.flatnonzero(model.assay == assay)
         evidence += _mean_evidence(model.marginal(own), mean[own], variance[own], mixes)[:, None]
-    evidence -= ((_ATTENUATIONS[:, None, None] - 0.85) / 0.2) ** 2 / 2
+    evidence -= ((_ATTENUATIONS[:, None, None] - _USUAL_ATTENUATION) / 0.2) ** 2 / 2
     evidence -= (np.log(_SPREADS[:, None]) / 0.35) ** 2 / 2
     # A cohort of nearly one class has one peak, however weak the model's classes are.
     along = standardise(z.clip(-4, 4) @ discriminant.axes @ discriminant.centroids.T)
     flatness = (2.8 - (along**4).mean(axis=0)).clip(0) * along.any(axis=0)
     evidence[..., _MIXES:] -= flatness[dominant] ** 2 / (2 * (0.1 + 4 / len(z)))
+    # Where one class is the majority, the cohort's longer tail points away from it.
+    away = np.log(2) + log_ndtr(-(along**3).mean(axis=0) / np.sqrt(0.1 + 6 / len(z)))
+    evidence += np.where(mixes.max(axis=1) > 0.5, away[mixes.argmax(axis=1)], 0)
     posterior = softmax(evidence + prior)
     attenuation = posterior.sum(axis=(1, 2)) @ _ATTENUATIONS
     noise = fidelity * _ATTENUATIONS @ posterior.sum(axis=2) @ _SPREADS / attenuation**2
@@ -317,15 +337,23 @@ def _shape_evidence(
     centroids = model.centroids @ weights
     centroids = held_out.shrinkage * (centroids - mixes[:, None] @ centroids) @ whiten
     scores = z @ axes @ whiten
-    products = (centroids @ scores.mT).astype(np.float32)
-    lengths, squares = np.vecdot(centroids, centroids), np.vecdot(scores, scores).mean(axis=1)
+    products, lengths = centroids @ scores.mT, np.vecdot(centroids, centroids)
+    squares = np.vecdot(scores, scores).mean(axis=1)
     volume = np.log(np.diagonal(whiten, axis1=1, axis2=2)).sum(axis=1)
-    found = np.empty((len(_ATTENUATIONS), len(_SPREADS), len(mixes)))
-    for i, j in np.ndindex(found.shape[:2]):
-        signal, noise = float(_ATTENUATIONS[i]), float(_ATTENUATIONS[i] * _SPREADS[j])
-        offsets = (np.log(mixes + 1e-9) - signal**2 * lengths / (2 * noise)).astype(np.float32)
-        mixture = logsumexp(offsets[:, :, None] + signal / noise * products, axis=1).mean(axis=1)
-        found[i, j] = mixture - squares / (2 * noise) + volume - axes.shape[1] / 2 * np.log(noise)
+    found, signal = (
+        np.empty((len(_ATTENUATIONS), len(_SPREADS), len(mixes))),
+        _ATTENUATIONS[:, None],
+    )
+    for j, spread in enumerate(_SPREADS):
+        # The samples' terms are the same at every attenuation, so they are exponentiated once.
+        terms = (products - _USUAL_ATTENUATION * lengths[:, :, None] / 2) / spread
+        largest = terms.max(axis=1, keepdims=True)
+        offsets = (_USUAL_ATTENUATION - signal) * lengths[:, None] / (2 * spread)
+        densities = (
+            (mixes[:, None] + 1e-9) * np.exp(offsets.clip(-300, 300)) @ np.exp(terms - largest)
+        )
+        mixture, noise = (np.log(densities).mean(axis=2) + largest.mean(axis=2)).T, signal * spread
+        found[:, j] = mixture - squares / (2 * noise) + volume - axes.shape[1] / 2 * np.log(noise)
     return found
 
 
@@ -366,37 +394,59 @@ def _mean_evidence(
     return -(k + 19) / 2 * np.log1p(np.vecdot(gaps @ np.linalg.inv(covariance), gaps) / 20)
 
 
-def coexpression(model: ClassStatistics, values: np.ndarray, shares: np.ndarray) -> float:
-    """Return how alike one assay's correlations are in a cohort and in the model, 1 at best.
+class Coexpression(NamedTuple):
+    """How one assay's correlations in a cohort compare with the model's. Each is 1 if equal.
 
-    No calibration can change them, so they tell another tissue from another platform. The measure
-    is the RV coefficient, less the cohort's sampling noise and plus a standard error, averaged
-    over the best markers and the most variable features.
+    No calibration can change them, so they tell another tissue from another platform.
+
+    Attributes
+    ----------
+    agreement
+        The RV coefficient, less the cohort's sampling noise and plus a standard error, averaged
+        over the best markers and the most variable features.
+    contrast, programmes
+        The slopes of the markers' correlations on those that the classes' differences cause, and on
+        those that the factors cause within a class. Factors such as proliferation and stroma show
+        in every tumour, and the differences only where the classes do.
+    error
+        The standard error of `contrast`.
     """
+
+    agreement: float
+    contrast: float
+    programmes: float
+    error: float
+
+    def same_tissue(self, correlation: float, doubt: float) -> bool:
+        """Judge a cohort, given its `Levels.correlation` and `Calibration.doubt`."""
+        lopsided = doubt > 0.5  # Such a cohort lacks the contrast in any tissue.
+        if self.agreement >= MIN_AGREEMENT:
+            shows = self.contrast >= _HALF_AS_STRONG * self.programmes
+            return shows or lopsided or correlation >= MIN_CORRELATION
+        # Where not even the programmes carry over, the agreement is low for any tissue.
+        return not lopsided and self.programmes < _HALF_AS_STRONG <= self.contrast - 3 * self.error
+
+
+def coexpression(model: ClassStatistics, values: np.ndarray, shares: np.ndarray) -> Coexpression:
+    """Compare a cohort with what the model expects of one with these shares of the classes."""
     between = model.shares @ (model.centroids - model.centre) ** 2 * model.scale**2
     count, chance = np.clip(len(between) // 3, MIN_FEATURES, MARKERS), 1 / (len(values) - 1)
     agreements = []
-    for features in np.argsort([-between, -model.scale], kind="stable")[:, :count]:
+    for features in np.argsort([-model.scale, -between], kind="stable")[:, :count]:
         part, pairs = model.marginal(features), np.triu_indices(len(features), 1)
         loadings = part.total_loadings(shares)
         loadings /= np.sqrt(np.vecdot(loadings, loadings) + part.noise)[:, None]
         z = directions(np.nan_to_num(standardise(values[:, features])).T)
-        expected, found = (loadings @ loadings.T)[pairs], (z @ z.T)[pairs]
+        causes = np.array([(one @ one.T)[pairs] for one in np.hsplit(loadings, [len(shares)])])
+        expected, found = causes.sum(axis=0), (z @ z.T)[pairs]
         squares = max(expected @ expected, 1e-9)
         # Correlations far weaker than the model's count as absent, however alike their pattern.
         strength = max(found @ found - chance * len(found), squares / 10)
         agreements.append(
             (expected @ found / np.sqrt(squares) + np.sqrt(chance)) / np.sqrt(strength)
         )
-    return min(float(np.mean(agreements)), 1)
-
-
-def least_coexpression(model: ClassStatistics, correlation: float, doubt: float) -> float:
-    """Return the `coexpression` that shows the same tissue, given a cohort's `Levels.correlation`.
-
-    Without agreeing levels as a second witness, more is asked the better the model is known,
-    unless the cohort is lopsided and so lacks what tells the classes apart.
-    """
-    patients = model.counts.sum(axis=0).max()
-    lenient = correlation >= 0.6 or doubt > 0.5
-    return 0.6 if lenient else float(np.interp(patients, [50, 200], [0.6, 0.75]))
+    # The markers came last.
+    inverse = np.linalg.inv(causes @ causes.T + 1e-9 * np.eye(2))
+    slopes = inverse @ causes @ found
+    error = np.sqrt(inverse[0, 0] * np.square(found - slopes @ causes).sum() / max(len(found), 1))
+    return Coexpression(min(float(np.mean(agreements)), 1), slopes[0], slopes[1], error)

@@ -27,6 +27,7 @@ from raypipe.errors import InputError
 from raypipe.io.audit import Audit
 from raypipe.io.matrix import Matrix
 from raypipe.notes import listing, note
+from raypipe.prediction.discriminant import BLOCK
 from raypipe.stats.ranks import match_quantiles
 from raypipe.stats.scaling import moments, row_blocks
 
@@ -132,15 +133,17 @@ class FrozenAssay:
 
         They are its level, its spread, and its slope on the features' means.
         """
-        seen = ~np.isnan(values)
+        gaps, filled = np.isnan(values), values.astype(float)
         mean, variance = self.mean.astype(float), np.square(self.sd, dtype=float)
-        filled, counts = np.where(seen, values, 0).astype(float), seen.sum(axis=1).clip(1)
-        level, squares, noise = (seen @ np.column_stack([mean, mean**2, variance])).T / counts
+        filled[gaps], some = 0, gaps.any(axis=0)
+        lacking, terms = gaps[:, some], np.column_stack([mean, mean**2, variance])
+        counts = (len(mean) - lacking.sum(axis=1)).clip(1)
+        level, squares, noise = (terms.sum(axis=0) - lacking @ terms[some]).T / counts
         own, between = filled.sum(axis=1) / counts, (squares - level**2).clip(1e-12)
         spread = np.sqrt((np.vecdot(filled, filled) / counts - own**2).clip(0))
         tilt = (filled @ mean / counts - own * level - between) / np.sqrt(between + noise)
-        gaps = np.column_stack([own - level, spread - np.sqrt(between + noise), tilt])
-        return np.abs(gaps) / np.sqrt(max(variance.mean(), 1e-12))
+        apart = np.column_stack([own - level, spread - np.sqrt(between + noise), tilt])
+        return np.abs(apart) / np.sqrt(max(variance.mean(), 1e-12))
 
     def _distance(self, values: np.ndarray) -> np.ndarray:
         """Return the worst departure, as a share of what is allowed."""
@@ -166,11 +169,25 @@ class FrozenAssay:
         """
         if self.recipe.zeros_undetected:
             raw = np.where(raw == 0, np.float32(np.nan), raw)
+        blocks = [
+            self._converted(raw[rows], positions, scale, None if batches is None else batches[rows])
+            for rows in (slice(start, start + BLOCK) for start in range(0, len(raw), BLOCK))
+        ]
+        values, read_as, off_scale, relative = map(np.concatenate, zip(*blocks, strict=True))
+        del blocks
+        levels = self.recipe.scale != "binary" and not KINDS[self.kind].alterations
+        centred = levels and _centred_on_itself(raw, positions[positions >= 0])
+        return Converted(values, read_as, off_scale, relative, centred)
+
+    def _converted(
+        self, raw: np.ndarray, positions: np.ndarray, scale: str, batches: np.ndarray | None
+    ) -> tuple[np.ndarray, ...]:
+        """Return the fields of `Converted` that each sample has by itself."""
         known = _picked(raw, positions)
         counts = (~np.isnan(known)).sum(axis=1)
         read_as, plain = np.full(len(raw), AS_FITTED, object), np.zeros(len(raw), bool)
         if self.recipe.scale == "binary":
-            return Converted(self.recipe.apply(known), read_as, plain, plain, False)
+            return self.recipe.apply(known), read_as, plain, plain
 
         def corrected(values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
             if self.batch is None or batches is None:
@@ -215,8 +232,7 @@ class FrozenAssay:
             # Ranks would hide that ratios and z-scores differ in their spread.
             spread = np.sqrt(variance / np.mean(self.sd**2)).clip(1e-6)
             off_scale |= (counts >= MIN_RANKED) & (np.abs(np.log(spread)) > np.log(3))
-        centred = not KINDS[self.kind].alterations and _centred_on_itself(known)
-        return Converted(values, read_as, off_scale & (counts > 0), relative, centred)
+        return values, read_as, off_scale & (counts > 0), relative
 
     def by_rank(self, values: np.ndarray) -> np.ndarray:
         """Give each sample the cohort's distribution over the features that it has."""
@@ -269,13 +285,13 @@ class FrozenAssay:
         return values, valid
 
 
-def _centred_on_itself(values: np.ndarray) -> bool:
-    """Tell whether the features' means or medians are nearer 0 than sampling would leave them."""
+def _centred_on_itself(values: np.ndarray, columns: np.ndarray) -> bool:
+    """Tell whether the columns' means or medians are nearer 0 than sampling would leave them."""
     counts, mean, variance = moments(values)
-    if not (varied := (counts > 2) & (variance > 0)).any():
+    if not len(varied := columns[((counts > 2) & (variance > 0))[columns]]):
         return False
     errors = np.abs(mean[varied]) * np.sqrt(counts[varied] / variance[varied])
-    above, below = ((side * values > 0).sum(axis=0)[varied] for side in (1, -1))
+    above, below = (values > 0).sum(axis=0)[varied], (values < 0).sum(axis=0)[varied]
     halved = (np.abs(above - below) <= 1) & (below > 0)
     return bool(np.median(errors) < 0.2 or halved.mean() > 0.95)
 

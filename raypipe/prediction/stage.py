@@ -151,7 +151,11 @@ def _reproducibility(
 ) -> Findings:
     numbers, bridges = subtypes.numbers, calls.bridged.assays.values()
     belongs, features = clusters == numbers[:, None], np.hstack([one.features for one in bridges])
-    counts, means, _ = group_moments(np.hstack([one.standard[called] for one in bridges]), belongs)
+    members = np.zeros((len(numbers), len(called)), bool)
+    members[:, called] = belongs
+    counts, means, _ = np.concatenate(
+        [group_moments(one.standard, members) for one in bridges], axis=2
+    )
     markers = subtypes.template(features)
     here = pd.DataFrame(np.where(counts >= MIN_GROUP, means, np.nan).T, features, numbers)
     here = here.loc[markers.index]

@@ -5,9 +5,9 @@ sets of features from all to a few, and a later set is rated as those that separ
 equally well.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,13 @@ from raypipe.execution.steps import Stage
 from raypipe.execution.work import Work
 from raypipe.notes import note
 from raypipe.prediction.classifier import MIN_MARGIN, About, Classifier, Split, Subtypes
-from raypipe.prediction.discriminant import HeldOut, Trial, fit_statistics, summarise
+from raypipe.prediction.discriminant import (
+    ClassStatistics,
+    HeldOut,
+    fit_statistics,
+    summarise,
+    trial,
+)
 from raypipe.prediction.platforms import Likeness, fit_limits, likeness
 from raypipe.prediction.query import MIN_GROUP, FrozenAssay
 from raypipe.stats.scaling import LIMIT, directions, group_moments, stratified_folds
@@ -32,6 +38,9 @@ MAX_PATIENTS = 1000
 """A larger cohort is sampled, from its largest groups, so that the cost is fixed."""
 
 _FOLDS, _FEATURE_SETS, _FEWEST_FEATURES = 5, 5, 8
+_FOR_SUBGROUPS = slice(0, 3, 2)
+"""The sets of features on which subgroups are tried. Between them, accuracy is understated."""
+
 _BLOCK, _MOST_ASKED = 512, 2000
 
 
@@ -57,10 +66,72 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Subtypes:
         staying = (table["confidence"] * placed).to_numpy(float)
     values = {name: assays[name].values for name in frozen}
     rng = generator(settings.seed, "classify")
-    return train(frozen, columns, values, groups, inputs.embedding.profiles, staying, rng)
+    return train(frozen, columns, values, groups, inputs.embedding.profiles, staying, rng, work)
 
 
 STAGE = Stage("classify", "classifier", run, Inputs, settings={"seed"}, tables={"template"})
+
+
+class _Problem(NamedTuple):
+    """What all folds share. `sets` marks features, shape ``(n_curves, n_sets, n_features)``."""
+
+    z: np.ndarray
+    assay: np.ndarray
+    mean: np.ndarray
+    scale: np.ndarray
+    members: np.ndarray
+    splits: list[Split]
+    sets: np.ndarray
+
+    @property
+    def assays(self) -> list[np.ndarray]:
+        return np.split(self.z, np.flatnonzero(np.diff(self.assay)) + 1, axis=1)
+
+    def fit(self, patients: np.ndarray | bool) -> ClassStatistics:
+        return fit_statistics(self.assays, self.mean, self.scale, self.members & patients)
+
+    def within(self, split: Split) -> np.ndarray:
+        """Mark the patients among whom `split` chooses."""
+        return split.members.any(axis=0) @ self.members
+
+    def sets_for(self, split: Split) -> np.ndarray:
+        return (self.sets[:, _FOR_SUBGROUPS] if split.parent else self.sets).reshape(
+            -1, len(self.assay)
+        )
+
+
+class _Fold(NamedTuple):
+    """Of the held-out patients: each split's `trial` on each set, and each assay's `Likeness`."""
+
+    trials: list[np.ndarray]
+    likeness: np.ndarray
+
+
+def _try_fold(problem: _Problem, held: np.ndarray, device: str) -> _Fold:
+    fold, trials = problem.fit(~held), []
+    for split in problem.splits:
+        model, tested = fold.merged(split.members), problem.z[held & problem.within(split)]
+        found = [trial(model.discriminant(seen), tested) for seen in problem.sets_for(split)]
+        trials.append(np.array(found))
+    judged = [
+        likeness(fold.marginal(fold.assay == position), values[held])
+        for position, values in enumerate(problem.assays)
+    ]
+    return _Fold(trials, np.array(judged))
+
+
+def _fit_all(problem: _Problem) -> tuple[ClassStatistics, list[list[float]]]:
+    """Return the statistics of all patients, and each split's separation on each set."""
+    whole = problem.fit(True)
+    few = whole.counts < MIN_GROUP
+    whole, separations = (
+        replace(whole, counts=whole.counts * ~few, centroids=whole.centroids * ~few),
+        [],
+    )
+    for split in problem.splits:
+        model, sets = whole.merged(split.members), problem.sets_for(split)
+        separations.append([model.separation(model.discriminant(seen)) for seen in sets])
+    return whole, separations
 
 
 def train(
@@ -71,6 +142,7 @@ def train(
     profiles: np.ndarray,
     staying: np.ndarray | None,
     rng: np.random.Generator,
+    work: Work,
 ) -> Subtypes:
     """Fit and cross-validate the classifier of `groups`, which are names such as 2 or 2.1.
 
@@ -97,42 +169,33 @@ def train(
     scale = np.concatenate([np.sqrt(sd**2 + np.float32(0.1) * np.median(sd) ** 2) for sd in sds])
     z = np.hstack([values[name][np.ix_(rows, at)] for name, at in columns.items()])
     z = ((z - mean) / scale).clip(-LIMIT, LIMIT)
-    assays = np.split(z, np.cumsum([len(sd) for sd in sds])[:-1], axis=1)
-    statistics = fit_statistics(assays, mean, scale, members)
+    assay = np.repeat(np.arange(len(sds)), [len(sd) for sd in sds])
+    sets = np.reshape(list(_feature_sets(assay, rng)), (-1, _FEATURE_SETS, len(assay)))
+    problem = _Problem(z, assay, mean, scale, members, list(_splits(names)), sets)
+    held = [fold for fold in stratified_folds(classes, _FOLDS, rng) if fold.any()]
+    pieces: list[Callable[[], Any]] = [
+        lambda: work.map("folds", _try_fold, problem, held, stacked=False),
+        lambda: _fit_all(problem),
+        lambda: in_group_proportions(profiles, clusters, numbers),
+    ]
+    folds, (statistics, separations), in_group = work.together(pieces)
 
-    splits = list(_splits(names))
-    sets = list(_feature_sets(statistics.assay, rng))
-    trials: list[list[list[Trial]]] = [[[] for _ in sets] for _ in splits]
-    judged: list[list[Likeness]] = [[] for _ in assays]
-    for held in stratified_folds(classes, _FOLDS, rng):
-        if not held.any():
-            continue
-        fold = fit_statistics(assays, mean, scale, members & ~held)
-        for position, part in enumerate(assays):
-            judged[position].append(likeness(fold.marginal(fold.assay == position), part[held]))
-        for split, found in zip(splits, trials, strict=True):
-            model = fold.merged(split.members)
-            tested = np.flatnonzero(held & split.members[:, classes].any(axis=0))
-            for seen, results in zip(sets, found, strict=True):
-                results.append(Trial.of(model.discriminant(seen), z, tested))
-
-    few = statistics.counts < MIN_GROUP
-    statistics = replace(
-        statistics, counts=statistics.counts * ~few, centroids=statistics.centroids * ~few
-    )
-    for position, (split, found) in enumerate(zip(splits, trials, strict=True)):
-        model, own = statistics.merged(split.members), split.members.argmax(axis=0)[classes]
-        sure = np.ones(len(rows)) if split.parent else staying[rows]
+    splits, order = [], np.nonzero(held)[1]
+    for position, split in enumerate(problem.splits):
+        tested = order[problem.within(split)[order]]
+        own = split.members.argmax(axis=0)[classes[tested]]
+        sure = np.ones(len(tested)) if split.parent else staying[rows[tested]]
+        trials = np.concatenate([fold.trials[position] for fold in folds], axis=1)
         points = [
-            summarise(results, own, sure, model.separation(model.discriminant(seen)))
-            for seen, results in zip(sets, found, strict=True)
+            summarise(found, own, sure, separation)
+            for found, separation in zip(trials, separations[position], strict=True)
         ]
-        curves = np.reshape(points, (-1, _FEATURE_SETS, len(HeldOut._fields)))
-        splits[position] = split._replace(curves=curves)
+        splits.append(split._replace(curves=np.reshape(points, (len(sets), -1, len(points[0])))))
 
+    judged = np.concatenate([fold.likeness for fold in folds], axis=2)
     limits = {
-        name: fit_limits(Likeness(*np.hstack(folds)))
-        for name, folds in zip(columns, judged, strict=True)
+        name: fit_limits(Likeness(*found))
+        for name, found in zip(columns, judged, strict=True)
         if frozen[name].recipe.scale != "binary"
     }
     belongs = clusters == numbers[:, None]
@@ -144,7 +207,7 @@ def train(
         splits,
         numbers,
         sizes,
-        in_group_proportions(profiles, clusters, numbers),
+        in_group,
         group_moments(profiles, belongs & (sizes >= MIN_GROUP)[:, None]).mean,
     )
     summary = {

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raypipe.prediction import discriminant, query
 from raypipe.prediction.exported import from_bytes, to_bytes
 from tests.support.transfer import labelled, predicted, trained
 
@@ -91,6 +92,18 @@ def test_z_scores_of_one_subtype_are_not_taken_for_the_runs_own(tumours):
         assert outcome(calls, groups)[1] <= 0.05
 
 
+def test_ratios_that_could_pass_for_the_runs_z_scores_are_calibrated_with_their_cohort(tumours):
+    values, groups = tumours.draw(25, 25, 30, 30)
+    classifier = classifier_of(z_scores(values), groups)
+    values, groups = tumours.draw(10, 10, 20, 20)
+    ratios = values.sub(tumours.levels, axis=0) * np.where(groups == "3", 0.7, 0.25)
+
+    tables = predicted(classifier, ratios)
+
+    assert set(tables["typicality"]["platform"]) == {"another, calibrated"}
+    assert outcome(tables["clusters"], groups)[0] >= 0.9
+
+
 def test_one_patient_on_another_platform_is_called_by_their_own_levels(classifier, tumours):
     values, groups = tumours.draw(3, 3, 4, 4)
 
@@ -158,6 +171,59 @@ def test_another_tissue_and_shuffled_names_get_no_calls(classifier, tumours, sca
     for values in (scale(other.draw(8, 8, 16, 16)[0]), shuffled):
         assert set(predicted(classifier, values)["clusters"]["reason"]) == {UNLIKE}
     assert predicted(classifier, shuffled.iloc[:, :5])["clusters"]["cluster"].isna().all()
+
+
+def test_programmes_that_all_tumours_share_do_not_vouch_for_the_tissue():
+    ours = Tumours(effect=0.5)
+    ours.programmes *= 3
+    for position, name in enumerate(ours.shifts):  # The subtypes differ in the programmes too.
+        ours.shifts[name] = ours.shifts[name] + 1.5 * ours.programmes[max(position, 1)]
+    classifier = classifier_of(*ours.draw(35, 35, 70, 70))
+    own, groups = ours.draw(15, 15, 30, 30)
+    ours.shifts = dict.fromkeys(ours.shifts, np.zeros(600))
+    ours.programmes *= 1.5
+
+    same, other = (predicted(classifier, z_scores(v)) for v in (own, ours.draw(15, 15, 30, 30)[0]))
+
+    assert outcome(same["clusters"], groups)[0] >= 0.9
+    assert other["typicality"]["coexpression"].min() > 0.75
+    assert set(other["clusters"]["reason"]) == {UNLIKE}
+
+
+def test_subtypes_that_show_through_a_platforms_own_artefacts_are_called(classifier, tumours):
+    tumours.programmes = tumours.rng.normal(0, 0.45, (4, 600))
+    values, groups = tumours.draw(12, 12, 24, 24)
+
+    tables = predicted(classifier, z_scores(values))
+
+    assert tables["typicality"]["coexpression"].max() < 0.6
+    assert outcome(tables["clusters"], groups)[0] >= 0.9
+
+
+def test_a_lopsided_cohort_is_not_taken_for_the_class_in_its_tail(real_data):
+    (old, classes), (new, truth) = (
+        labelled(real_data, cohort, "truth") for cohort in ("glioma_nutt", "glioma_freije")
+    )
+    numbers = {"gbm": "1", "oligodendroglioma": "2"}
+    truth = truth.map(numbers).dropna()  # 59 and 11
+
+    tables = predicted(classifier_of(old, classes.map(numbers)), new[truth.index])
+
+    assert "shift_if_2" not in tables["calibration"]
+    right, wrong = outcome(tables["clusters"], truth)
+    assert right >= 0.5 and wrong <= 0.25
+
+
+@pytest.mark.parametrize("scale", [lambda values: values, on_array])
+def test_the_size_of_the_blocks_changes_no_call(classifier, tumours, scale, monkeypatch):
+    values = scale(tumours.draw(6, 6, 8, 8)[0])
+    values.iloc[::3, ::4] = np.nan
+    whole = predicted(classifier, values)["clusters"]
+
+    for module in (discriminant, query):
+        monkeypatch.setattr(module, "BLOCK", 5)
+
+    pd.testing.assert_frame_equal(predicted(classifier, values)["clusters"], whole, atol=1e-4)
 
 
 def test_numbers_may_skip_and_a_tiny_subtype_is_never_called_nor_kept(tumours):

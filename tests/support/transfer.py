@@ -1,5 +1,6 @@
 """Public cohorts as pairs for the classifier, and as tumours for the cell lines."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import raypipe
 from raypipe.cell_lines.ratings import ratings, share
 from raypipe.config import Settings
 from raypipe.config.study import load_study
+from raypipe.data.cohort import Cohort
 from raypipe.data.ingest import read_study
 from raypipe.data.simulate import Simulation
 from raypipe.embedding.stage import embed
@@ -27,6 +29,10 @@ CARCINOMAS = (COLON, "BREAST", "STOMACH")
 OWN_AND_REMOTE = {
     "breast": ("BREAST", (BLOOD, SKIN, BRAIN)),
     "cptac": (COLON, (BLOOD, SKIN, BRAIN)),
+    "crc": (COLON, (BLOOD, SKIN, BRAIN)),
+    "colon": (COLON, (BLOOD, SKIN, BRAIN)),
+    "cns": ("AUTONOMIC", (BLOOD, *CARCINOMAS)),
+    "golub": (BLOOD, (SKIN, BRAIN, COLON, "BREAST")),
     "bladder": ("URINARY", (BLOOD, SKIN, BRAIN)),
     "ovary": ("OVARY", (BLOOD, SKIN, BRAIN)),
     "glioma": (BRAIN, (BLOOD, *CARCINOMAS)),
@@ -36,16 +42,22 @@ OWN_AND_REMOTE = {
 """The tissues of cell lines, by the first word of a cohort's name."""
 
 
+def cohort_in(assays: dict[str, Any], **keys: Any) -> Cohort:
+    """Return the cohort that a run makes of these assays."""
+    return read_study(load_study({"assays": assays, **keys}), needs_pathways=False).cohort
+
+
 def trained(assays: dict[str, pd.DataFrame], groups: pd.Series) -> Classifier:
     """Return the classifier of a run on these assays whose subgroups, such as 2.1, are given."""
-    cohort = read_study(load_study({"assays": assays}), needs_pathways=False).cohort
+    cohort = cohort_in(assays)
     fitted = embed(cohort, Settings(method="pca"), Work())
     frozen = {name: FrozenAssay.of(assay) for name, assay in cohort.assays.items()}
     columns = {
         n: np.flatnonzero(cohort.assays[n].discovery & (one.sd > 0)) for n, one in frozen.items()
     }
     given = groups[cohort.samples].to_numpy(str), fitted.profiles, None, np.random.default_rng(0)
-    return Classifier.of(train(frozen, columns, cohort.values, *given), fitted, ["pca"], About())
+    subtypes = train(frozen, columns, cohort.values, *given, Work())
+    return Classifier.of(subtypes, fitted, ["pca"], About())
 
 
 def predicted(
@@ -57,6 +69,7 @@ def predicted(
     return tables | {"clusters": tables["clusters"].set_index("sample")}
 
 
+@cache
 def labelled(data: Path, cohort: str, label: str) -> tuple[pd.DataFrame, pd.Series]:
     """Return a cohort's expression and its classes, "er" or "truth", for 450 patients at most."""
     values, clinical = (
@@ -70,15 +83,16 @@ def labelled(data: Path, cohort: str, label: str) -> tuple[pd.DataFrame, pd.Seri
     return values[classes.index].add_prefix("s-"), classes.add_prefix("s-")
 
 
+@cache
+def _expression(data: Path, cohort: str) -> Cohort:
+    folder = data / cohort if (data / cohort).is_dir() else data / "cohorts" / cohort
+    names = {"annotation": study(data, "crc")["annotation"]} if cohort == "crc" else {}
+    return cohort_in({"expression": str(folder / "expression.tsv.gz")}, **names)
+
+
 def rated_lines(data: Path, cohort: str) -> dict[str, float]:
     """Rate the lines of `ccle` against a cohort, beside their mean Spearman correlation."""
-    tumours, lines = (
-        read_study(load_study({"assays": {"expression": str(path)}}), needs_pathways=False).cohort
-        for path in (
-            data / "cohorts" / cohort / "expression.tsv.gz",
-            data / "ccle/expression.tsv.gz",
-        )
-    )
+    tumours, lines = _expression(data, cohort), _expression(data, "ccle")
     shared, n = share(tumours, lines), len(lines.samples)
     table, pair = ratings(shared, tumours, lines), shared["expression"]
     baseline = spearmanr(pair.lines, pair.tumours, axis=1).statistic[:n, n:].mean(axis=1)
@@ -92,6 +106,7 @@ def rated_lines(data: Path, cohort: str) -> dict[str, float]:
         "AUC": roc_auc_score(own[either], table["score"][either]),
         "baseline AUC": roc_auc_score(own[either], baseline[either]),
         "own kept": fit[own].mean(),
+        "own rejected": (~table["fit"].fillna(True))[own].mean(),
         "remote fit": fit[remote].mean(),
         "not judged": table["fit"].isna().mean(),
     }
