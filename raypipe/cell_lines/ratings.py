@@ -5,7 +5,7 @@ tumours set the threshold: a line must be about as close to its nearest tumours 
 tumours are to each other, and closer where its stable features show that the platform costs little.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,20 +14,24 @@ import pandas as pd
 from raypipe.data.cohort import Assay, Cohort, partners
 from raypipe.errors import InputError
 from raypipe.notes import Note, note
-from raypipe.stats.ranks import leading, ranks
-from raypipe.stats.scaling import moments, row_blocks
+from raypipe.stats.ranks import ranks
+from raypipe.stats.scaling import directions, moments, row_blocks
 
 NEIGHBOURS = 5
 MIN_FEATURES, MIN_TELLING_FEATURES = 30, 100
 MIN_CONTROLS = 20
 LOWEST_THRESHOLD, USUAL_THRESHOLD = 2 / 3, 0.76
-"""The tumours' span sets the threshold if it lies between these. Otherwise it is the usual one."""
+"""The tumours' span sets the threshold if it lies between these.
+
+Otherwise a line must reach the usual one, and is rejected only under the lowest: between the two,
+the platform decides a score as much as the tissue does.
+"""
 
 _MIN_AGREEMENT = 0.65
 """Where not even the stable features reach this score, a platform may hide any tissue."""
 
 _MIN_COMMON_PROFILE = 0.3
-_MAX_REFERENCE = 500
+_MAX_REFERENCE, _BLOCK = 500, 256
 _ABSOLUTE = 0.05
 """An assay with a smaller share of negative values holds levels, not differences from a mean."""
 
@@ -55,54 +59,67 @@ class Rating(NamedTuple):
 def rate(samples: np.ndarray, tumours: np.ndarray) -> Rating:
     """Rate each row of `samples` against three or more `tumours`. NaN marks a gap in either."""
     _, mean, variance = moments(tumours)
-    tumours = np.where(np.isnan(tumours), mean, tumours)
     stable = np.argsort(variance, kind="stable")[: len(variance) // 2]
     # Tumours are compared with the others only, and a few hundred fix the scale well enough.
     some = np.arange(0, len(tumours), -(-len(tumours) // _MAX_REFERENCE))
-
-    def compare(features: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
-        own = spearman(tumours[some][:, features], tumours[:, features])
-        others = own[np.arange(len(tumours)) != some[:, None]].reshape(len(some), -1)
-        return others, spearman(samples[:, features], tumours[:, features])
+    count = min(NEIGHBOURS, len(tumours) - 1)
 
     def closest(correlations: np.ndarray) -> np.ndarray:
-        nearest = leading(correlations, min(NEIGHBOURS, len(tumours) - 1))
-        return np.take_along_axis(correlations, nearest, axis=1).mean(axis=1)
+        return np.partition(correlations, -count, axis=1)[:, -count:].mean(axis=1, dtype=float)
 
-    pairs, found = compare(slice(None))
-    typical, correlation = max(np.median(closest(pairs)), 0.01), closest(found)
+    def compare(features: np.ndarray | slice) -> tuple[np.ndarray, ...]:
+        """Return the tumours' pairs, and each sample's `closest` and its nearest tumour."""
+        filled = (np.where(np.isnan(block), mean, block) for block in row_blocks(tumours))
+        ranked = np.vstack([centred_ranks(block[:, features]) for block in filled])
+        own = np.vstack(list(spearman(ranked[some], ranked)))
+        others = own[np.arange(len(tumours)) != some[:, None]].reshape(len(some), -1)
+        found = [(closest(b), b.argmax(axis=1)) for b in spearman(samples[:, features], ranked)]
+        return others, *map(np.concatenate, zip(*found, strict=True))
+
+    pairs, correlation, nearest = compare(slice(None))
+    typical = max(np.median(closest(pairs)), 0.01)
     score, span = correlation / typical, np.quantile(pairs, 0.01) / typical
     own_range = np.quantile(closest(pairs), 0.05) / typical
-    among_tumours, with_tumours = map(closest, compare(stable))
-    agreement = (with_tumours / max(np.median(among_tumours), 0.01)).clip(0, 1)
+    among_tumours, with_tumours, _ = compare(stable)
+    agreement = (with_tumours / max(np.median(closest(among_tumours)), 0.01)).clip(0, 1)
 
     counts = (~np.isnan(samples)).sum(axis=1).clip(1)
-    least = span if LOWEST_THRESHOLD <= span <= USUAL_THRESHOLD else USUAL_THRESHOLD
+    spanned = LOWEST_THRESHOLD <= span <= USUAL_THRESHOLD
+    least, enough = (span, span) if spanned else (LOWEST_THRESHOLD, USUAL_THRESHOLD)
     # The variable features may lose twice what the platform costs the stable ones.
-    threshold = np.maximum(min(least, own_range), agreement**2 * own_range)
+    floor, threshold = np.maximum(
+        np.minimum([[least], [enough]], own_range), agreement**2 * own_range
+    )
     threshold[counts < MIN_TELLING_FEATURES] = own_range
     above_chance = correlation > 3 / np.sqrt(counts)
     fit = (score >= threshold) & above_chance
     hidden = (np.maximum(agreement, score) < _MIN_AGREEMENT) | (counts < MIN_TELLING_FEATURES)
+    hidden |= score >= floor
     unknown = (hidden & above_chance & ~fit) | (np.median(pairs) < _MIN_COMMON_PROFILE)
     verdict = pd.arrays.BooleanArray(fit, unknown)
-    return Rating(verdict, score, threshold, correlation, found.argmax(axis=1))
+    return Rating(verdict, score, threshold, correlation, nearest)
 
 
-def spearman(samples: np.ndarray, tumours: np.ndarray) -> np.ndarray:
-    """Correlate the ranks of each sample with each complete tumour's, over the sample's features.
+def centred_ranks(values: np.ndarray) -> np.ndarray:
+    """Return each row's ranks less their mean, with 0 for a gap."""
+    counts = (~np.isnan(values)).sum(axis=1, keepdims=True, dtype=np.float32)
+    return np.nan_to_num(ranks(values) - (counts - 1) / 2, copy=False)
+
+
+def spearman(samples: np.ndarray, ranked: np.ndarray) -> Iterator[np.ndarray]:
+    """Correlate blocks of samples with complete tumours' `centred_ranks`, over a sample's features.
 
     A tumour is ranked once, so with gaps the result is a close approximation. A flat row gives 0.
     """
-    y = ranks(tumours).astype(float) - (tumours.shape[1] - 1) / 2
-    found = []
-    for block in row_blocks(samples):
-        gaps = np.isnan(block)
-        counts, some = (~gaps).sum(axis=1, keepdims=True).clip(1), gaps.any(axis=0)
-        x, lacking, their = np.nan_to_num(ranks(block) - (counts - 1) / 2), gaps[:, some], y.T[some]
-        squares = np.vecdot(y, y) - lacking @ their**2 - (lacking @ their) ** 2 / counts
-        found.append(x @ y.T / np.sqrt((np.vecdot(x, x)[:, None] * squares).clip(1e-12)))
-    return np.vstack(found)
+    total = np.einsum("ij,ij->i", ranked, ranked, dtype=float)
+    for start in range(0, len(samples), _BLOCK):
+        block, squares = samples[start : start + _BLOCK], total
+        x, gaps = directions(centred_ranks(block)), np.isnan(block)
+        if (some := gaps.any(axis=0)).any():
+            lacking, their = gaps[:, some].astype(float), ranked[:, some].T.astype(float)
+            counts = (~gaps).sum(axis=1, keepdims=True).clip(1)
+            squares = total - lacking @ their**2 - (lacking @ their) ** 2 / counts
+        yield x @ ranked.T / np.sqrt(squares.clip(0.1), dtype=np.float32)
 
 
 class Shared(NamedTuple):
@@ -166,18 +183,18 @@ def _pair(assay: Assay, partner: Assay) -> Shared:
         available[:] = True
     columns = np.flatnonzero(available & assay.discovery)
     wild_type = np.where(partner.measured, 0, np.nan).astype(np.float32)[:, None]
-    lines = np.where(positions[columns] >= 0, partner.values[:, positions[columns]], wild_type)
-    return Shared(assay, partner, columns, assay.values[:, columns], lines)
+    lines = partner.values.take(positions[columns], axis=1)
+    lines[:, positions[columns] < 0] = wild_type
+    return Shared(assay, partner, columns, assay.values.take(columns, axis=1), lines)
 
 
 def check_scales(shared: Mapping[str, Shared]) -> None:
     """Raise `InputError` if one side of an assay was centred by feature and the other was not."""
 
     def mismatched(one: Assay, other: Assay) -> bool:
-        negative = (other.values < 0).sum() / (~np.isnan(other.values)).sum()
-        return (
-            one.recipe.scale == "zscore" and other.recipe.scale != "zscore" and negative < _ABSOLUTE
-        )
+        if one.recipe.scale != "zscore" or other.recipe.scale == "zscore":
+            return False
+        return bool((other.values < 0).sum() < _ABSOLUTE * (~np.isnan(other.values)).sum())
 
     for name, pair in shared.items():
         if mismatched(pair.assay, pair.line_assay) or mismatched(pair.line_assay, pair.assay):
@@ -197,12 +214,13 @@ def ratings(
     Lines that are known to come from other tissues, the `controls`, set the threshold instead of
     the tumours if there are enough of them.
     """
-    tables = []
+    tables, rated = [], np.zeros(len(lines.samples), bool)
     for name, pair in sorted(shared.items(), key=lambda item: item[1].assay.traits.tissue_rank):
         rows = np.flatnonzero((~np.isnan(pair.lines)).sum(axis=1) >= MIN_FEATURES)
         known = np.flatnonzero(~np.isnan(pair.tumours).all(axis=1))
-        if len(rows) and len(known) >= 3:
-            rating = rate(pair.lines[rows], pair.tumours[known])
+        if not rated[rows].all() and len(known) >= 3:
+            rated[rows] = True
+            rating = rate(_rows(pair.lines, rows), _rows(pair.tumours, known))
             table = pd.DataFrame(rating._asdict(), index=rows).assign(assay=name)
             if controls is not None and controls[rows].sum() >= MIN_CONTROLS:
                 table["threshold"] = np.quantile(rating.score[controls[rows]], 0.95)
@@ -216,6 +234,10 @@ def ratings(
     table = pd.concat(tables).groupby(level=0).head(1).reindex(range(len(lines.samples)))
     table = table.fillna({"score": 0.0}).rename(columns={"nearest": "nearest_tumour"})
     return table.assign(resemblance=table["score"])
+
+
+def _rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return values if len(rows) == len(values) else values[rows]
 
 
 def cautions(shared: Mapping[str, Shared], table: pd.DataFrame) -> list[Note]:

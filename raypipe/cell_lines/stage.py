@@ -1,6 +1,6 @@
 """The match stage: rate cell lines as models of a run's tumours, and give each a subtype."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
-from scipy.stats import binom
+from scipy.special import bdtrc
 
 from raypipe.cell_lines.ratings import (
     MIN_FEATURES,
@@ -31,7 +31,7 @@ from raypipe.execution.work import Work
 from raypipe.notes import Note, note
 from raypipe.stats.pca import principal_components
 from raypipe.stats.ranks import match_quantiles
-from raypipe.stats.scaling import LIMIT, directions, group_moments, moments, standardise
+from raypipe.stats.scaling import LIMIT, directions, group_moments, mean_and_sd, moments
 from raypipe.stats.seeds import generator
 from raypipe.storage.records import Findings, Record
 
@@ -41,7 +41,7 @@ CONTAMINANTS = 60
 MIN_LINES = NEIGHBOURS + 1
 MIN_AGREEMENT = 0.8
 _LOPSIDED = 0.001
-_MAP_COMPONENTS = 20
+_MAP_COMPONENTS, _MOST_FITTED, _BLOCK = 20, 1000, 256
 
 
 class Assignment(NamedTuple):
@@ -68,22 +68,57 @@ def assign(tumours: np.ndarray, clusters: np.ndarray, lines: np.ndarray) -> Assi
 
 def subtypes(shared: Mapping[str, Shared], clusters: np.ndarray) -> Assignment:
     """Compare lines and tumours on the shared features, weighted by how they mark subtypes."""
-    n, blocks = len(clusters), []
-    for pair in shared.values():
-        values = np.vstack([pair.tumours, pair.lines])
-        if pair.assay.traits.abundance and len(pair.columns) >= MIN_FEATURES:
-            # Only the order carries over between platforms, and noise pulls it to the middle.
-            values = match_quantiles(values, np.sort(moments(pair.tumours).mean))
-            centre = moments(values[:n]).mean
-            level, values = np.where(np.isnan(values), 0, centre - centre.mean()), values - centre
-            slope = np.nansum(values * level, axis=1) / np.vecdot(level, level).clip(1e-12)
-            values -= slope[:, None] * level
-        z = np.nan_to_num(standardise(values, slice(n))).clip(-LIMIT, LIMIT)
-        counts, means, _ = group_moments(z[:n], clusters == np.unique(clusters)[:, None])
-        blocks.append(z * np.sqrt((counts * means**2).sum(axis=0) / n))
-    points = np.hstack(blocks)
-    points = points @ principal_components(points[:n], _MAP_COMPONENTS + len(set(clusters))).axes
-    return assign(points[:n], clusters, points[n:])
+    n, n_lines = len(clusters), len(next(iter(shared.values())).lines)
+    # The space is fitted to the first tumours of every subtype, so that its cost is fixed.
+    turn = pd.Series(clusters).groupby(clusters).cumcount().to_numpy()
+    some = np.sort(np.argsort(turn, kind="stable")[:_MOST_FITTED])
+    weighers = [_weigher(pair, some, clusters[some]) for pair in shared.values()]
+
+    def weighed(side: str, rows: np.ndarray) -> np.ndarray:
+        assays = (getattr(pair, side)[rows] for pair in shared.values())
+        return np.hstack([weigh(values) for weigh, values in zip(weighers, assays, strict=True)])
+
+    axes = principal_components(weighed("tumours", some), _MAP_COMPONENTS + len(set(clusters))).axes
+    tumours, lines = (
+        np.vstack(
+            [
+                weighed(side, rows) @ axes
+                for rows in np.array_split(np.arange(count), -(-count // _BLOCK))
+            ]
+        )
+        for side, count in (("tumours", n), ("lines", n_lines))
+    )
+    return assign(tumours, clusters, lines)
+
+
+def _weigher(
+    pair: Shared, rows: np.ndarray, clusters: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Return what standardises an assay as the tumours in `rows`, weighted by their subtypes."""
+    tumours = pair.tumours[rows]
+    ranked = pair.assay.traits.abundance and len(pair.columns) >= MIN_FEATURES
+    quantiles = np.sort(moments(tumours).mean)
+    centre = moments(match_quantiles(tumours, quantiles) if ranked else tumours).mean.astype(
+        np.float32
+    )
+
+    def comparable(values: np.ndarray) -> np.ndarray:
+        if not ranked:
+            return values
+        # Only the order carries over between platforms, and noise pulls it to the middle.
+        values = match_quantiles(values, quantiles) - centre
+        level = np.where(np.isnan(values), 0, centre - centre.mean())
+        slope = np.nansum(values * level, axis=1) / np.vecdot(level, level).clip(1e-12)
+        return values - slope[:, None] * level
+
+    def standard(values: np.ndarray) -> np.ndarray:
+        z = ((values - mean) / sd).clip(-LIMIT, LIMIT)
+        return np.where(np.isnan(z), 0, z)
+
+    mean, sd = mean_and_sd(tumours := comparable(tumours))
+    counts, means, _ = group_moments(standard(tumours), clusters == np.unique(clusters)[:, None])
+    weights = np.sqrt((counts * means**2).sum(axis=0) / len(rows), dtype=np.float32)
+    return lambda values: standard(comparable(values)) * weights
 
 
 def foreign_lines(outcomes: Outcomes | None, settings: Settings) -> np.ndarray | None:
@@ -299,7 +334,7 @@ def _warnings(table: pd.DataFrame, assignment: Assignment, clusters: np.ndarray)
         warnings.append(note("line_subtypes_uncertain", agreement=agreement))
     counts = table["cluster"].value_counts()
     most, expected = counts.idxmax(), (clusters == counts.idxmax()).mean()
-    if binom.sf(counts.max() - 1, counts.sum(), expected) < _LOPSIDED:
+    if bdtrc(counts.max() - 1, counts.sum(), expected) < _LOPSIDED:
         facts = {"n": counts.max(), "n_fit": counts.sum(), "cluster": most, "share": expected}
         warnings.append(note("lines_crowd_one_subtype", **facts))
     return warnings

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from raypipe.cell_lines import stage as match
-from raypipe.cell_lines.ratings import rate, spearman
+from raypipe.cell_lines.ratings import centred_ranks, rate, spearman
 from raypipe.data.cohort import Outcomes
 from raypipe.data.transforms import Recipe
 from raypipe.errors import InputError
@@ -148,8 +148,10 @@ def test_correlations_are_spearmans_and_close_to_it_with_gaps():
     samples[10:][rng.random((10, 200)) < 0.3] = np.nan
     expected = pd.DataFrame(np.vstack([samples, tumours]).T).corr("spearman").to_numpy()[:20, 20:]
 
-    np.testing.assert_allclose(spearman(samples, tumours)[:10], expected[:10], atol=1e-6)
-    np.testing.assert_allclose(spearman(samples, tumours), expected, atol=0.02)
+    (correlations,) = spearman(samples, centred_ranks(tumours))
+
+    np.testing.assert_allclose(correlations[:10], expected[:10], atol=1e-6)
+    np.testing.assert_allclose(correlations, expected, atol=0.02)
     found = rate(samples[:10], tumours)
     np.testing.assert_allclose(found.correlation, np.sort(expected[:10])[:, -5:].mean(1), atol=1e-6)
     np.testing.assert_array_equal(found.nearest, expected[:10].argmax(axis=1))
@@ -174,6 +176,24 @@ def test_fit_is_null_where_the_platform_hides_the_tissue_until_controls_are_name
     assert unaided["fit"].isna().all() and unaided["cluster"].isna().all()
     assert "match.origin" in str(found.warnings[0])
     assert aided["fit"][:12].all() and aided["fit"][12:].mean() <= 0.05
+
+
+def test_a_score_that_platform_or_tissue_could_explain_is_not_a_rejection():
+    tumours, rng = Tissue(0).draw(90), np.random.default_rng(1)
+    noise = np.linspace(1.5, 3.5, 40)[:, None] * rng.normal(size=(40, GENES))
+
+    found = rate(Tissue(0).draw(130)[90:] + noise, tumours)
+
+    between = (found.score > 0.68) & (found.score < found.threshold)
+    assert between.sum() >= 5 and found.fit[between].isna().all()
+    assert found.fit[found.score >= found.threshold].all()
+
+
+def test_more_lines_than_one_block_get_the_same_results(run, panel):
+    once, often = (matched(run, np.tile(on_array(panel), (n, 1)))[0] for n in (1, 5))
+
+    last = often[-len(once) :].reset_index(drop=True).assign(sample=once["sample"])
+    pd.testing.assert_frame_equal(last, once, atol=1e-5)
 
 
 def test_centred_values_give_no_verdict(panel):
