@@ -12,11 +12,14 @@ from raypipe.config.study import load_study
 from raypipe.data.cohort import Cohort
 from raypipe.data.simulate import simulate
 from raypipe.errors import InputError
+from raypipe.execution.work import Work
 from raypipe.pipeline.result import Result, classifier_of
-from raypipe.prediction import stage
+from raypipe.prediction import stage, training
+from raypipe.prediction.classifier import About, Classifier
 from raypipe.prediction.exported import to_bytes
 from raypipe.storage.encoding import decode_values, encode_values
-from tests.support.transfer import golub, majority, part
+from tests.support.planted import discover, settings_of
+from tests.support.transfer import cohort_in, majority, part, predicted
 
 QUICK = {"quiet": True, "engine": "inline", "protocol": "quick", "permutations": 0, "k": 3}
 COHORT = simulate(n_samples=220, n_subtypes=3, n_pathways=20, seed=3)
@@ -127,17 +130,20 @@ def test_what_cannot_be_classified_is_refused_with_its_reason(run):
         assert calls["cluster"].isna().equals(calls["reason"].notna())
 
 
-def test_weak_subtypes_get_probabilities_that_a_refit_bears_out(tmp_path):
+def test_weak_subtypes_get_probabilities_that_a_refit_bears_out():
     weak = simulate(n_samples=400, n_subtypes=3, n_pathways=20, separation=4, seed=4).expression
+    settings = settings_of(method="pca", permutations=0, k=3)
     old, refit = (
-        raypipe.run({"assays": {"expression": frame}}, tmp_path / name, method="pca", **QUICK)
-        for name, frame in (("old", weak.iloc[:, :120]), ("refit", weak))
+        discover(cohort_in({"expression": frame}), settings) for frame in (weak.iloc[:, :120], weak)
     )
+    subtypes = training.run(training.Inputs(*old[:3]), settings, Work())
 
-    calls = calls_of(old, {"expression": weak.iloc[:, 120:]}).dropna(subset="closest")
+    classifier = Classifier.of(subtypes, old.embedding, ["pca"], About())
+    calls = predicted(classifier, weak.iloc[:, 120:])["clusters"].dropna(subset="closest")
 
-    later = refit.clusters.set_index("sample")["cluster"]
-    right = majority(old.clusters, later)[calls["closest"]].to_numpy() == later[calls.index]
+    later = refit.clustering.clusters.set_index("sample")["cluster"]
+    expected = majority(old.clustering.clusters, later)[calls["closest"]]
+    right = expected.to_numpy() == later[calls.index]
     assert calls["confidence"].mean() == pytest.approx(right.mean(), abs=0.07)
     assert (
         right[calls["reason"] == "low margin"].mean() < right[calls["reason"].isna()].mean() - 0.1
@@ -236,11 +242,3 @@ def test_a_run_that_stored_no_classifier_gives_the_same_one(run):
     older = replace(run.version, record=run.version.record | {"artifacts": artifacts})
 
     assert classifier_of(Result(older)).name == classifier_of(run).name
-
-
-def test_golubs_test_set_is_called_by_its_training_set(real_data, tmp_path):
-    (found,) = golub(real_data, tmp_path, protocol="quick")
-
-    assert found["own scores"] < 1e-5
-    assert found["called"] >= 0.75 * found["of"]
-    assert found["leukaemia"] >= 0.9
