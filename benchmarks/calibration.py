@@ -23,7 +23,7 @@ from tests.support.discovery import discover
 from tests.support.simulations import Rng
 
 Assays = Callable[[Rng], dict[str, pd.DataFrame]]
-DRAWS = {"test": 200, "quick": 20, "default": 2}
+DRAWS = {"test": 100, "quick": 10, "default": 2}
 
 
 def expression(latent: Callable[[Rng], np.ndarray], n_pathways: int = 20) -> Assays:
@@ -98,7 +98,7 @@ def draw(seed: int, item: tuple[str, str, int], device: str) -> Outcome:
 def main() -> None:
     """Print a table for each part."""
     parser = arguments(__doc__, engine=True)
-    parser.add_argument("--parts", nargs="+", choices=list(DRAWS), default=["test", "quick"])
+    parser.add_argument("--parts", nargs="+", choices=list(DRAWS), default=["quick"])
     parser.add_argument("--draws", type=int, help=f"per case, in place of {DRAWS}")
     parser.add_argument("--cases", nargs="+", type=int, default=range(len(CASES)))
     parser.add_argument("--seed", type=int, default=0)

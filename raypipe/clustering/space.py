@@ -219,6 +219,17 @@ class Space:
         space.outliers[:] = far & (far.mean() <= _MOST_OUTLIERS)
         return space
 
+    def subset(self, rows: np.ndarray) -> Self:
+        """Return the patients at `rows`, in those of the assays that any of them has."""
+        assays = [
+            one._replace(
+                measured=one.measured[rows], scores=one.scores[rows], unscaled=one.unscaled[rows]
+            )
+            for one in self.assays
+            if one.measured[rows].any()
+        ]
+        return type(self)(assays, assays, self.outliers[rows])
+
     @cached_property
     def _measured(self) -> np.ndarray:
         return np.column_stack([block.measured for block in self.blocks])

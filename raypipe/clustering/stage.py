@@ -26,6 +26,7 @@ from raypipe.clustering.members import (
 )
 from raypipe.clustering.partition import Clustering, by_size, carry_numbers, fit_assigner
 from raypipe.clustering.space import (
+    MOST_CLUSTERED,
     Block,
     PathwayPart,
     Source,
@@ -142,6 +143,13 @@ class _Job(NamedTuple):
             return 0
         k_max = self.settings.k_max
         return MOST_GROUPS if k_max == ClusterSettings().k_max else k_max
+
+    @property
+    def learnt_from(self) -> Cohort | None:
+        """The cohort, if there are networks to set against PCA and to train again."""
+        # Networks that have seen an outcome are stable for that reason, and cannot be refitted.
+        learnt = self.settings.methods != ["pca"] and not self.settings.reads_outcomes
+        return self.inputs.cohort if learnt and not self.inputs.partition else None
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
@@ -361,39 +369,7 @@ def run_flat(inputs: Inputs, settings: Settings, work: Work, *, table: bool = Fa
 def run(inputs: Inputs, settings: Settings, work: Work, *, table: bool = False) -> Clustering:
     """Return the clusters, numbered by size, with their subgroups and the evidence on every k."""
     job = _Job(inputs, settings, table)
-    pieces: list[Callable[[], Any]] = [partial(_run_once, job, work)]
-    if (
-        inputs.cohort
-        and _has_networks(job)
-        and inputs.embedding.model
-        and not inputs.earlier_clustering
-    ):
-        # Resampling the scores leaves out how the networks were trained, so that is done again.
-        again = embed.Inputs(inputs.cohort, earlier=inputs.embedding)
-        places = [work.under(f"rerun {i + 1}") for i in range(settings.preset.reruns)]
-        for number, place in enumerate(places, 1):
-            own = settings.model_copy(update={"seed": derive_seed(settings.seed, "rerun", number)})
-            pieces.append(partial(embed.run, again, own, place))
-        (discovery, found), *embeddings = work.together(pieces)
-        reruns = [
-            partial(_rerun, job, discovery, found, embedding, place)
-            for embedding, place in zip(embeddings, places, strict=True)
-        ]
-        evidence = {"rerun_ari": [ari for ari in work.together(reruns) if ari is not None]}
-        parts = [found.findings, Findings(summary={"evidence": evidence})]
-        return replace(found, findings=Findings.merge(parts))
-    return _run_once(job, work)[1]
-
-
-def _has_networks(job: _Job) -> bool:
-    """Whether there are networks to set against PCA, and to train again."""
-    # Networks that have seen an outcome are stable for that reason, and cannot be refitted.
-    learnt = job.settings.methods != ["pca"] and not job.settings.reads_outcomes
-    return learnt and not job.inputs.partition
-
-
-def _run_once(job: _Job, work: Work) -> tuple[_Discovery, Clustering]:
-    (inputs, settings, _), discovery = job, _discover(job, work, gaussian=True)
+    discovery = _discover(job, work, gaussian=True)
     found, measured, proposal = discovery
     k, rule = _choose(found, inputs, settings)
     flat, level, verdict = _flat(discovery, inputs, k), found.levels[k], found.verdict(k)
@@ -405,6 +381,7 @@ def _run_once(job: _Job, work: Work) -> tuple[_Discovery, Clustering]:
         lambda: subgroups.without(whole, confounders[0], work) if confounders else np.ones(1),
         lambda: in_task(work, "evidence", findings.evidence, found, proposal.runs, k, flat, scores),
         lambda: _members(job, discovery, flat, work) if proposal.members else Findings(),
+        partial(_reruns, job, discovery, flat, work),
     ]
     (paths, tree), adjusted, *parts = work.together(pieces)
     flat.clusters.insert(3, "subgroup", paths)
@@ -421,7 +398,7 @@ def _run_once(job: _Job, work: Work) -> tuple[_Discovery, Clustering]:
         summary |= {"paper_k": theirs, "recommended_k": ours}
         notes.append(note("papers_k" if theirs else "papers_no_k", theirs=theirs, ours=ours))
     summary |= {"verdict_text": " ".join(map(str, notes)), "verdict_notes": as_json(notes)}
-    return discovery, replace(flat, findings=Findings.merge([Findings(tables, summary), *parts]))
+    return replace(flat, findings=Findings.merge([Findings(tables, summary), *parts]))
 
 
 def run_on_table(inputs: Inputs, settings: Settings, work: Work) -> Clustering:
@@ -446,7 +423,7 @@ def _members(job: _Job, discovery: _Discovery, flat: Clustering, work: Work) -> 
         return in_task(work, f"{member.name} placing", *placing)[0]
 
     def baseline() -> Findings:
-        cohort = job.inputs.cohort if _has_networks(job) else None
+        cohort = job.learnt_from
         return _baseline(discovery, flat, cohort, job.settings, work) if cohort else Findings()
 
     pieces: list[Callable[[], Any]] = [partial(answer, member) for member in members]
@@ -488,24 +465,37 @@ def _baseline(
     return Findings({"baseline_clusters": table}, {"baseline": summary | {"text": str(text)}})
 
 
-def _rerun(
-    job: _Job, first: _Discovery, flat: Clustering, embedding: Embedding, work: Work
-) -> float | None:
-    """Return how well the clusters of another `embedding` agree, if it has as many.
+def _reruns(job: _Job, first: _Discovery, flat: Clustering, work: Work) -> Findings:
+    """Train the networks again from other seeds, which resampling their scores leaves out.
 
-    What does not depend on the networks is kept, and the members do as much as under `quick`.
+    In a large cohort they see only the patients who were clustered. What does not depend on the
+    networks is kept, and the members do as much as under `quick`.
     """
-    quick = job.settings.model_copy(update={"protocol": "quick"})
-    job = _Job(job.inputs._replace(embedding=embedding), quick)
-    measured, rows = _measure(job, work, first.found.space), first.proposal.runs.rows
-    pieces: list[Callable[[], Any]] = [
-        partial(first.found.again, measured.space, measured.points, job.most_groups, work),
-        partial(_propose, job, measured, rows, first.proposal.ks, work, first.proposal),
-    ]
-    found, proposal = work.together(pieces)
-    found = found.with_partitions(rows, proposal.partitions, proposal.resampled, work)
-    level = found.levels.get(flat.by_sample.nunique())
-    return agreement(flat.labels, level.labels) if level else None
+    (inputs, settings, _), cohort = job, job.learnt_from
+    if not cohort or not inputs.embedding.model or inputs.earlier_clustering:
+        return Findings()
+    space, rows, labels = first.found.space, first.proposal.runs.rows, flat.labels
+    if len(labels) > MOST_CLUSTERED and settings.preset.reruns:
+        cohort, space, labels = cohort.subset(rows), space.subset(rows), labels[rows]
+        rows = np.arange(len(rows))
+    again = embed.Inputs(cohort, earlier=inputs.embedding)
+
+    def rerun(number: int) -> float | None:
+        seed, place = derive_seed(settings.seed, "rerun", number), work.under(f"rerun {number}")
+        embedding = embed.run(again, settings.model_copy(update={"seed": seed}), place)
+        own = _Job(Inputs(embedding, cohort), settings.model_copy(update={"protocol": "quick"}))
+        measured = _measure(own, place, space)
+        pieces: list[Callable[[], Any]] = [
+            partial(first.found.again, measured.space, measured.points, own.most_groups, place),
+            partial(_propose, own, measured, rows, first.proposal.ks, place, first.proposal),
+        ]
+        found, proposal = place.together(pieces)
+        found = found.with_partitions(rows, proposal.partitions, proposal.resampled, place)
+        level = found.levels.get(flat.by_sample.nunique())
+        return agreement(labels, level.labels) if level else None
+
+    found = work.together([partial(rerun, i + 1) for i in range(settings.preset.reruns)])
+    return Findings(summary={"evidence": {"rerun_ari": [ari for ari in found if ari is not None]}})
 
 
 STAGE = Stage(

@@ -206,7 +206,7 @@ class Search:
     def again(self, space: Space, points: np.ndarray, most: int, work: Work) -> Self:
         """Start a search of nearly the same coordinates, for which the same null will do."""
         test = _gap_test(space.points, self.test.null, self.scope, most, work)
-        return type(self)(space, points, self.scope, test)
+        return type(self)(space, points, self.scope._replace(strata={}), test)
 
     def _level(self, rows: np.ndarray, partition: Partition, resampled: np.ndarray) -> Level:
         """Weigh a partition of the patients at `rows`, and place the others."""

@@ -325,6 +325,20 @@ def test_reruns_agree_as_much_as_independent_runs_do():
 
 
 @pytest.mark.usefixtures("no_tree")
+def test_the_reruns_of_a_large_cohort_learn_from_the_clustered_patients(monkeypatch):
+    for module in ("space", "members", "stage"):
+        monkeypatch.setattr(f"raypipe.clustering.{module}.MOST_CLUSTERED", 50)
+    brief = {"protocol": "default", "pathme.evaluations": 0, "maui.evaluations": 0, "k_max": 2}
+    latent, truth = planted(2, 12, n=70)
+
+    found = of_latent(latent, 6, runs=20, **brief, **{"pathme.max_epochs": 5})
+
+    evidence = found.findings.summary["evidence"]
+    assert (evidence["n_clustered"], evidence["rerun_ari"]) == (50, [1, 1])
+    assert agreement(found, truth) == 1
+
+
+@pytest.mark.usefixtures("no_tree")
 def test_the_lung_tumours_groups_follow_their_site_whatever_the_seed(real_data):
     inputs, settings = embedded(study(real_data, "lusc"), method="pca", k_max=4)
 
