@@ -86,19 +86,32 @@ def _slices(sizes: np.ndarray) -> list[slice]:
     return list(map(slice, sizes.cumsum() - sizes, sizes.cumsum()))
 
 
-def fit_fusion(assays: Sequence[np.ndarray]) -> Fusion:
-    """Learn from standardised assays on the same samples, in which NaN marks a gap."""
-    levels, axes, scores = [], [], []
-    for values in assays:
+class Signal(NamedTuple):
+    """An assay's `first` variance, its noise `edge`, and the `axes` above it with `scores`."""
+
+    first: float
+    edge: float
+    axes: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Signal":
+        """Take a standardised assay, in which NaN marks a gap."""
         gaps = np.isnan(values)
         measured = ~gaps.all(axis=1)
         centred = np.where(gaps, 0, values)[measured] if gaps.any() else values
         components, edge = principal_components(centred, _MAX_COMPONENTS), noise_edge(centred)
-        levels.append((components.variances[0], edge))
-        axes.append(components.axes[:, : max(1, (components.variances > edge).sum())])
-        scores.append(np.full((len(values), axes[-1].shape[1]), np.nan))
-        scores[-1][measured] = centred @ axes[-1]
-    first, edges = np.array(levels).T
+        axes = components.axes[:, : max(1, (components.variances > edge).sum())]
+        scores = np.full((len(values), axes.shape[1]), np.nan)
+        scores[measured] = centred @ axes
+        return cls(components.variances[0], edge, axes, scores)
+
+
+def fit_fusion(assays: Sequence[np.ndarray | Signal]) -> Fusion:
+    """Learn from standardised assays on the same samples, or from their signals."""
+    signals = [one if isinstance(one, Signal) else Signal.of(one) for one in assays]
+    axes, scores = [one.axes for one in signals], [one.scores for one in signals]
+    first, edges = np.array([(one.first, one.edge) for one in signals]).T
     weights = np.sqrt((1 - edges / first).clip(_MIN_RELIABILITY) / first)
     noise = weights * np.sqrt(edges)
     noise_weights = weights * (noise[(first / edges).argmax()] / noise).clip(max=1)

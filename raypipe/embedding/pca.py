@@ -9,8 +9,16 @@ import pandas as pd
 
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort, Outcomes
-from raypipe.embedding.fusion import Fusion, fit_fusion
-from raypipe.embedding.interface import UNGUIDED, Embedded, Fit, Guidance, Reader, in_blocks
+from raypipe.embedding.fusion import Fusion, Signal, fit_fusion
+from raypipe.embedding.interface import (
+    UNGUIDED,
+    Embedded,
+    Fit,
+    Guidance,
+    Reader,
+    in_blocks,
+    unsaved,
+)
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
 from raypipe.notes import Note, note
@@ -44,6 +52,14 @@ def thinned(cohort: Cohort, seed: int) -> Cohort:
     return cohort.subset(np.sort(rows))
 
 
+def _learn_assay(
+    values: Mapping[str, np.ndarray], item: tuple[str, np.ndarray, int], device: str
+) -> tuple[Scaler, Signal] | None:
+    name, discovery, limit = item
+    scaler = fit_scaler(values[name], discovery, limit)
+    return (scaler, Signal.of(scaler.standardise(values[name]))) if len(scaler.columns) else None
+
+
 @dataclass(frozen=True)
 class Preprocessing(Record):
     """What turns assays into one matrix: each one's chosen features and scale, and the fusion."""
@@ -52,20 +68,18 @@ class Preprocessing(Record):
     fusion: Fusion
 
     @classmethod
-    def fit(cls, cohort: Cohort, limits: Mapping[str, int]) -> Self:
+    def fit(cls, cohort: Cohort, limits: Mapping[str, int], work: Work | None = None) -> Self:
         """Learn from the discovery features of every assay that varies."""
-        scalers = {
-            name: scaler
-            for name, assay in cohort.assays.items()
-            if len((scaler := fit_scaler(assay.values, assay.discovery, limits[name])).columns)
-        }
-        if not scalers:
+        items = [(name, assay.discovery, limits[name]) for name, assay in cohort.assays.items()]
+        learnt = unsaved(work or Work(), _learn_assay, cohort.values, items)
+        varying = {name: one for name, one in zip(cohort.assays, learnt, strict=True) if one}
+        if not varying:
             raise InputError(
                 f"No feature of {', '.join(cohort.assays)} varies between three or more samples, "
                 "so there is nothing to embed. Check the matrices and any list of features."
             )
-        standard = [s.standardise(cohort.assays[name].values) for name, s in scalers.items()]
-        return cls(scalers, fit_fusion(standard))
+        scalers, signals = zip(*varying.values(), strict=True)
+        return cls(dict(zip(varying, scalers, strict=True)), fit_fusion(signals))
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
@@ -166,12 +180,18 @@ def check(cohort: Cohort, outcomes: Outcomes | None, settings: Settings) -> None
 def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNGUIDED) -> Fit:
     """Keep as many components as stand above noise in the assays, and at least ten."""
     cohort = thinned(cohort, settings.seed)
-    preprocessing = Preprocessing.fit(cohort, default_limits(cohort))
-    fused = preprocessing.fuse(cohort.values)
+    preprocessing = Preprocessing.fit(cohort, default_limits(cohort), work)
+    (model,) = unsaved(work, _decompose, cohort.values, [preprocessing])
+    tables = {"assay_weights": preprocessing.table()}
+    return Fit(model.to_parts(), tables, preprocessing.warnings(cohort))
+
+
+def _decompose(values: Mapping[str, np.ndarray], inputs: Preprocessing, device: str) -> LinearModel:
+    fused = inputs.fuse(values)
     centre = fused.mean(axis=0)
-    axes = principal_components(fused - centre, preprocessing.n_dimensions).axes
-    model = LinearModel(preprocessing, centre, axes).to_parts()
-    return Fit(model, {"assay_weights": preprocessing.table()}, preprocessing.warnings(cohort))
+    return LinearModel(
+        inputs, centre, principal_components(fused - centre, inputs.n_dimensions).axes
+    )
 
 
 @in_blocks

@@ -19,6 +19,7 @@ from raypipe.embedding.interface import (
     Fit,
     Guidance,
     Method,
+    embed_blocks,
 )
 from raypipe.embedding.maui import method as maui
 from raypipe.embedding.pathme import method as pathme
@@ -71,11 +72,13 @@ def embed(
         member.method: len(member.module.transform(member.model, first).names)
         for member in members(settings.methods, fit.model)
     }
-    scored = Embedding.of(
-        cohort.samples, fit.embedded or method.transform(fit.model, cohort.values)
-    )
+    scored = Embedding.of(cohort.samples, _embedded(method, fit, cohort, work))
     findings = Findings(fit.tables, warnings=fit.warnings)
     return replace(scored, widths=widths, model=fit.model, findings=findings)
+
+
+def _embedded(method: Embedder, fit: Fit, cohort: Cohort, work: Work) -> Embedded:
+    return fit.embedded or embed_blocks(method.transform, fit.model, cohort.values, work)
 
 
 def embedding(methods: str | Sequence[str]) -> Embedder:
@@ -130,7 +133,7 @@ class _Joint:
         def fit_alone(name: str) -> tuple[Fit, Embedded]:
             alone = settings.model_copy(update={"method": name})
             found = METHODS[name].fit(cohort, alone, work, guidance)
-            return found, found.embedded or METHODS[name].transform(found.model, cohort.values)
+            return found, _embedded(METHODS[name], found, cohort, work)
 
         fits = work.together([partial(fit_alone, name) for name in settings.methods])
         for name, (found, embedded) in zip(settings.methods, fits, strict=True):

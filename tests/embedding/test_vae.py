@@ -7,7 +7,6 @@ from torch.distributions import Normal
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui import training as maui_fitting
 from raypipe.embedding.maui.encoder import HISTORY, Projection, Recipe
-from raypipe.embedding.maui.method import split
 from raypipe.embedding.maui.model import (
     VAE,
     Batch,
@@ -35,6 +34,16 @@ def problem(n=41):
     return maui.TrainingData(
         values, np.where(binary, values > 0, values), binary, np.array([24, 6])
     )
+
+
+def split(data, n_inputs):
+    """Return the reduction by four fifths of the samples, its result, and the other fifth."""
+    cut = len(data.fused) * 4 // 5
+    training, held_out = (
+        data._replace(fused=data.fused[rows], targets=data.targets[rows])
+        for rows in (slice(cut), slice(cut, None))
+    )
+    return *Reduction.fit(training, n_inputs, held_out), held_out
 
 
 def reduced(data):
@@ -144,10 +153,14 @@ def test_encoding_equals_the_trained_mean_path():
     data = problem()
     projection, trained = Projection.fit(data, None), maui_fitting.fit(reduced(data), RECIPE, 0)
 
-    scores, _ = maui.encode(maui.freeze(data, projection, trained.model.to_arrays()), data.fused)
+    model = maui.freeze(projection.inputs(data), projection, trained.model.to_arrays())
+
+    scores, profiles = maui.encode(model, data.fused)
 
     mean, _ = trained.model.train().encoder(torch.tensor(projection.inputs(data)))
     np.testing.assert_allclose(scores, mean.relu().detach(), atol=1e-4)
+    covariances = data.fused.T @ (profiles / profiles.std(axis=0)) / len(profiles)
+    np.testing.assert_allclose(profiles.std(axis=0), np.linalg.norm(covariances, axis=0), rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -156,12 +169,11 @@ def test_encoding_equals_the_trained_mean_path():
 def test_the_reduced_loss_is_that_of_all_features(n, n_inputs, n_targets):
     data = problem(n)
     data.targets[::4, :12] = data.targets[-1, 20] = np.nan
-    training, held_out = data.rows(np.arange(n * 4 // 5)), data.rows(np.arange(n * 4 // 5, n))
-    reduction, small = Reduction.fit(training, n_inputs, held_out)
+    reduction, small, held_out = split(data, n_inputs)
 
     trained = maui_fitting.fit(small, RECIPE._replace(from_components=bool(n_inputs)), 0)
 
-    full = VAE.from_arrays(reduction.expand(trained.model.to_arrays(), data.binary))
+    full = VAE.from_arrays(reduction.expand(trained.model.to_arrays()))
     batch = Batch.of(small.held_out.inputs, held_out.targets, data.binary, "cpu")
     np.testing.assert_allclose(trained.history[-1, -2:], score(full, batch), rtol=1e-4)
     assert small.training.targets.shape[1] == n_targets
@@ -180,7 +192,7 @@ def test_an_epoch_draws_no_more_than_its_limit(monkeypatch):
 
 
 def test_training_stops_soon_after_its_best_epoch():
-    result = maui_fitting.validate(split(problem(), None, 0), RECIPE._replace(epochs=500), 0)
+    result = maui_fitting.validate(split(problem(), None)[1], RECIPE._replace(epochs=500), 0)
 
     assert RECIPE.warm_up < result.epoch == len(result.history) - PATIENCE < 400
     assert result.gain > 0
@@ -199,7 +211,7 @@ def test_a_loss_that_is_not_finite_is_an_error():
 def test_a_gpu_gives_the_cpus_losses():
     recipe = RECIPE._replace(from_components=True)
     cpu, gpu = (
-        maui_fitting.validate(split(problem(), 8, 0), recipe, 0, device).loss
+        maui_fitting.validate(split(problem(), 8)[1], recipe, 0, device).loss
         for device in ("cpu", "cuda")
     )
 

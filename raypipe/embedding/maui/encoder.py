@@ -50,16 +50,6 @@ class TrainingData(NamedTuple):
     widths: np.ndarray
     outcome: Target | None = None
 
-    def rows(self, positions: np.ndarray) -> "TrainingData":
-        """Return some of the samples, without their outcome."""
-        return TrainingData(
-            self.fused[positions], self.targets[positions], self.binary, self.widths
-        )
-
-    def along_outcome(self, centred: np.ndarray) -> np.ndarray:
-        """Return extra rows, with which the columns' variance along the outcome counts more."""
-        return centred[:0] if self.outcome is None else self.outcome.pull().T @ centred
-
 
 class Projection(NamedTuple):
     """From fused features to the encoder's inputs."""
@@ -74,7 +64,7 @@ class Projection(NamedTuple):
         centred = problem.fused - centre
         count = count or len(centred)
         if problem.outcome is not None:
-            centred = np.vstack([centred, problem.along_outcome(centred)])
+            centred = np.vstack([centred, problem.outcome.pull().T @ centred])
         axes, variances = principal_components(centred, count)
         return cls(centre, axes / np.sqrt(variances[:1]))
 
@@ -84,19 +74,25 @@ class Projection(NamedTuple):
 
 
 def freeze(
-    problem: TrainingData, projection: Projection, weights: Mapping[str, np.ndarray]
+    inputs: np.ndarray,
+    projection: Projection,
+    weights: Mapping[str, np.ndarray],
+    outcome: Target | None = None,
 ) -> dict[str, np.ndarray]:
     """Return the model as named arrays.
 
     Normalisation gives every factor a like spread. Its weight in the profiles restores the spread
-    of the fused data along it, so that minor factors do not drown major ones.
+    of the fused data along it, so that minor factors do not drown major ones. That spread is taken
+    within the components, of which `inputs` are the training samples' scores.
     """
     model = {**projection._asdict(), **weights}
-    means = _means(model, projection.inputs(problem))
+    means = _means(model, inputs)
     centre, spread = means.mean(axis=0), np.maximum(means.std(axis=0), 1e-6)
     standard = ((means - centre) / spread).astype(np.float32)
-    scale = np.linalg.norm(problem.fused.T @ standard / len(means), axis=0) / spread
-    scale *= np.sqrt(1 + np.square(problem.along_outcome(standard)).sum(axis=0) / len(means))
+    scale = np.linalg.norm(inputs.T @ standard / len(means), axis=0) / spread
+    scale /= np.linalg.norm(projection.axes[:, 0])
+    if outcome is not None:
+        scale *= np.sqrt(1 + np.square(outcome.pull().T @ standard).sum(axis=0) / len(means))
     return {**model, "factor_centre": centre, "factor_weights": scale}
 
 

@@ -20,6 +20,7 @@ from raypipe.embedding.interface import (
     in_blocks,
     reusable,
     target_of,
+    unsaved,
 )
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui.encoder import HELD_OUT, HISTORY, Recipe, TrainingData
@@ -36,6 +37,7 @@ from raypipe.embedding.search import (
     minimise,
     round_sizes,
 )
+from raypipe.embedding.targets import Target
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
 from raypipe.notes import note
@@ -124,6 +126,14 @@ class Choice(NamedTuple):
     evaluations: pd.DataFrame
 
 
+class _Part(NamedTuple):
+    """The rows of a fit, and what supervises it."""
+
+    training: np.ndarray | slice
+    held_out: np.ndarray | None
+    outcome: Target | None
+
+
 class _Trained(NamedTuple):
     vae: dict[str, np.ndarray]
     history: np.ndarray
@@ -167,31 +177,27 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
         cohort = thinned(cohort, settings.seed)
     smoothing = Smoothing.fit(cohort, float(settings.maui.smoothing))
     cohort = smoothing.smoothed(cohort)
-    inputs = Preprocessing.fit(cohort, _limits(cohort, settings))
-    problem = problem_of(inputs, cohort.values)
+    inputs = Preprocessing.fit(cohort, _limits(cohort, settings), work)
     recipe = _recipe(inputs, len(cohort.samples), settings)
     tables = {"assay_weights": inputs.table()}
     budget = settings.maui.evaluations
     budget = settings.preset.maui_evaluations if budget is None else budget
     n_inputs = 2 * recipe.factors if recipe.from_components else None
-    pieces: list[Callable[[], Any]] = [
-        partial(Reduction.fit, problem._replace(outcome=outcome), n_inputs)
-    ]
+    task = partial(unsaved, work, _reduce, (inputs, cohort.values, n_inputs))
+    pieces: list[Callable[[], Any]] = [partial(task, [_Part(slice(None), None, outcome)])]
     if "maui_search" in searches:
         recipe = MauiModel.from_parts(earlier).recipe or recipe
         tables |= {name: searches[name].assign(reused=True) for name in _SEARCH_TABLES}
     elif budget or not settings.preset.published_maui:
-        seed = settings.seed
-        pieces.append(
-            lambda: choose(split(problem, n_inputs, seed), recipe, budget, settings, work)
-        )
-    (reduction, reduced), *choices = work.together(pieces)
+        part = _split(len(cohort.samples), settings.seed)
+        pieces.append(lambda: choose(task([part])[0][1], recipe, budget, settings, work))
+    ((reduction, reduced),), *choices = work.together(pieces)
     for choice in choices:
         recipe = choice.recipe
         tables |= {"maui_search": choice.evaluations, "maui_validation": _epochs(choice.history)}
     (result,) = work.map("maui", _train, reduced, [(recipe, settings.seed)])
-    weights = reduction.expand(result.vae, problem.binary)
-    vae = maui.freeze(problem._replace(outcome=outcome), reduction.projection, weights)
+    weights = reduction.expand(result.vae)
+    vae = maui.freeze(reduced.training.inputs, reduction.projection, weights, outcome)
     history = _epochs(result.history).drop(columns=HELD_OUT)
     warnings = inputs.warnings(cohort)
     gain = result.baseline - history["reconstruction"].iloc[-1]
@@ -229,11 +235,23 @@ def reader(model: Stored) -> Reader:
     return Reader("factor", len(network.second), columns(model), fitted.standardise, network)
 
 
-def split(problem: TrainingData, n_inputs: int | None, seed: int) -> Reduced:
-    """Hold out a fifth of the samples that a search takes, and reduce all by the others."""
-    order = generator(seed, "maui", "split").permutation(len(problem.fused))[:_SEARCH_SAMPLES]
+def _split(n_samples: int, seed: int) -> _Part:
+    """Hold out a fifth of the samples that a search takes."""
+    order = generator(seed, "maui", "split").permutation(n_samples)[:_SEARCH_SAMPLES]
     cut = max(1, round(HELD_OUT_SHARE * len(order)))
-    return Reduction.fit(problem.rows(order[cut:]), n_inputs, problem.rows(order[:cut]))[1]
+    return _Part(order[cut:], order[:cut], None)
+
+
+def _reduce(
+    shared: tuple[Preprocessing, Mapping[str, np.ndarray], int | None], part: _Part, device: str
+) -> tuple[Reduction, Reduced]:
+    inputs, values, n_inputs = shared
+
+    def problem(rows: np.ndarray | slice) -> TrainingData:
+        return problem_of(inputs, {name: values[name][rows] for name in inputs.scalers})
+
+    held_out = None if part.held_out is None else problem(part.held_out)
+    return Reduction.fit(problem(part.training)._replace(outcome=part.outcome), n_inputs, held_out)
 
 
 def choose(problem: Reduced, first: Recipe, budget: int, settings: Settings, work: Work) -> Choice:

@@ -55,11 +55,15 @@ class _Rotation(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """The `projection` to inputs, and the targets: each rotation's, then `plain` features."""
+    """The `projection` to inputs, and the targets: each rotation's, then `plain` features.
+
+    `binary` marks the features that are 0 or 1.
+    """
 
     projection: Projection
     rotations: list[_Rotation]
     plain: np.ndarray
+    binary: np.ndarray
 
     @classmethod
     def fit(
@@ -85,7 +89,7 @@ class Reduction(NamedTuple):
                 axes = qr(values.T @ inputs[seen], mode="economic", check_finite=False)[0]
                 rotations.append(_Rotation(columns, centre, axes))
                 is_plain[columns] = False
-        reduction = cls(projection, rotations, np.flatnonzero(is_plain))
+        reduction = cls(projection, rotations, np.flatnonzero(is_plain), problem.binary)
 
         slopes = loadings(inputs, problem.targets, problem.widths)
         slopes = np.vstack([*(r.axes.T @ slopes[r.columns] for r in rotations), slopes[is_plain]])
@@ -107,10 +111,9 @@ class Reduction(NamedTuple):
         inputs = self.projection.inputs(problem) if inputs is None else inputs
         return Samples(inputs, np.hstack([*targets, problem.targets[:, self.plain]]), rest)
 
-    def expand(
-        self, weights: Mapping[str, np.ndarray], binary: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    def expand(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return a network's `weights` with a decoder that predicts the features themselves."""
+        binary = self.binary
         names = "decoder.continuous_weight", "decoder.continuous_bias"
         reduced = np.column_stack([weights[name] for name in names])
         *turned, plain = np.split(

@@ -291,10 +291,15 @@ class Gradient:
         self._norms = out.span("hidden_gain", "mirror_shift")
 
         weights = loss.assay_weights.reshape(-1, 1) / batch_size
-        self._weights = layout.tensor(np.vstack([weights[layout.unit_blocks], weights]))
+        self._weights, self._drop, self._unit_keep = (
+            layout.tensor(column.repeat(batch_size, axis=1))  # Short rows broadcast slowly.
+            for column in (
+                np.vstack([weights[layout.unit_blocks], weights]),
+                1 - loss.keep[layout.vectors["offset"], None],
+                loss.keep[layout.vectors["merge"], None],
+            )
+        )
         self._unit_weights = self._weights[:n_units]
-        self._drop = layout.tensor(1 - loss.keep[layout.vectors["offset"], None])
-        self._unit_keep = layout.tensor(loss.keep[layout.vectors["merge"], None])
         widths = layout.shapes[..., 0].ravel()
         assays = layout.feature_blocks % layout.n_assays
         self._noise_rows = layout.indices(_ranges(0 * widths, widths) * layout.n_assays + assays)
