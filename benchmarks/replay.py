@@ -30,6 +30,7 @@ import raypipe
 from benchmarks.common import arguments, command, show, study_file
 from raypipe.config.study import parse_overrides
 from raypipe.execution import GARBAGE_THRESHOLD, jobs, steps
+from raypipe.execution.ray.parcels import pack, unpack
 from raypipe.execution.work import Work
 from raypipe.pipeline import runner
 
@@ -76,11 +77,11 @@ class Trace:
     def map(self, task: Any, shared: Any, items: Any, receive: Any, *, stacked: bool) -> None:
         name, fork, ends = self.name or task.__name__, self.now, []
         self.then(f"sending {name}", [fork])
-        job, fork = _sent((task, shared)), self.now
+        job, fork = pack((task, shared), _sent), self.now
         items = {position: _sent(item) for position, item in items.items()}
         for position, item in items.items():
             done = self.then(name, [fork], TASK)
-            task, shared = job()
+            task, shared = unpack(*(part() for part in job))
             result = _sent(task(shared, item(), "cpu"))
             ends.append(self.then(f"receiving {name}", [done], fork.host))
             receive(position, result())

@@ -1,23 +1,19 @@
 """What each part of the evaluation takes: an embedded and clustered cohort with its outcomes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from raypipe.data.cohort import Cohort, Outcomes
 from raypipe.embedding.interface import Embedding
-from raypipe.execution.work import Work
 from raypipe.storage.records import Findings
 
 LEVEL = 0.05
 MIN_GROUP = 5
 """A cluster needs this many patients for an estimate of its own."""
-
-Shared = TypeVar("Shared")
-Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -42,20 +38,6 @@ class Subject:
     clusters: np.ndarray
     partitions: dict[int, np.ndarray]
     embedding: Embedding | None = None
-
-
-def as_tasks(
-    work: Work, name: str, shared: Shared, calls: Sequence[Callable[[Shared], Answer]]
-) -> list[Answer]:
-    """Return ``call(shared)`` for each of `calls`, which are module-level functions or partials.
-
-    These tasks are too short to be worth saving, so they may return anything, such as tables.
-    """
-    return replace(work, checkpoints=None).map(name, _call, shared, calls, stacked=False)
-
-
-def _call(shared: Shared, call: Callable[[Shared], Answer], device: str) -> Answer:
-    return call(shared)
 
 
 def entries(findings: Findings, kind: str) -> Mapping[str, Mapping[str, object]]:

@@ -9,7 +9,6 @@ import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
-from raypipe.evaluation import as_tasks
 from raypipe.execution.work import Work
 from raypipe.notes import note
 from raypipe.stats.ranks import contrasts
@@ -179,7 +178,7 @@ def gene_set_activity(
     calls = [partial(describe, assays=[name]) for name in cohort.assays]
     calls.append(partial(describe, assays=best, sets=MARKERS, least=MIN_MARKERS))
     calls.append(partial(describe, assays=[*best, *cohort.assays], sets=own, least=1))
-    *found, markers, signed = as_tasks(work, "gene set activity", cohort, calls)
+    *found, markers, signed = work.calls("gene set activity", calls, cohort)
     sets = dict(zip(cohort.assays, found, strict=True))
     by_sample = {
         "gene_set_scores": next(filter(None, map(sets.get, best)), None),

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, feature_labels
-from raypipe.evaluation import LEVEL, Subject, as_tasks
+from raypipe.evaluation import LEVEL, Subject
 from raypipe.execution.work import Work
 from raypipe.stats.group_tests import evenly, over_representation, unit_columns, variance_inflation
 from raypipe.stats.ranks import Association, contrasts, leading, q_values, ranks, spearman
@@ -140,7 +140,7 @@ def features(subject: Subject, name: str, work: Work) -> Findings:
     calls = [partial(_associate, columns=block) for block in blocks]
     by_score, by_cluster = (
         Association(*map(np.hstack, zip(*parts, strict=True)))
-        for parts in zip(*as_tasks(work, f"features of {name}", data, calls), strict=True)
+        for parts in zip(*work.calls(f"features of {name}", calls, data), strict=True)
     )
     tested = _Tested(assay, rows, columns)
     markers = _markers(tested, by_cluster, clusters)

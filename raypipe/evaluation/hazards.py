@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 
 from raypipe.data.cohort import Outcomes
 from raypipe.data.outcomes import stage_numbers
-from raypipe.evaluation import LEVEL, MIN_GROUP, Subject, as_tasks
+from raypipe.evaluation import LEVEL, MIN_GROUP, Subject
 from raypipe.execution.work import Work
 from raypipe.notes import Note, note
 from raypipe.stats.cox import CoxFits, fit_cox, likelihood_ratio, proportional_hazards, screen
@@ -108,7 +108,7 @@ def hazards(
     step, terms = max(1, _SCREENED_CELLS // len(scores)), standardise(covariates.to_numpy(float))
     blocks = [partial(_screen, columns=slice(i, i + step)) for i in range(0, scores.shape[1], step)]
     shared = scores.to_numpy(), terms, follow_up
-    fits = CoxFits(*np.hstack(as_tasks(work, f"hazards of {endpoint}", shared, blocks)))
+    fits = CoxFits(*np.hstack(work.calls(f"hazards of {endpoint}", blocks, shared)))
     adjusted = q_values(fits.p_values)
     fits = CoxFits(*np.where(fits.errors < _NO_ESTIMATE, fits, np.nan))
     table = ratios(fits).assign(q_value=adjusted, relevant=adjusted < LEVEL)
@@ -124,7 +124,7 @@ def hazards(
     best = distinct.iloc[:, : follow_up.event.sum() // EVENTS_PER_SCORE]
     fit = partial(_joint_model, follow_up=follow_up, endpoint=endpoint)
     both = pd.concat([best, covariates], axis=1)
-    return Findings.merge([found, *as_tasks(work, f"joint model of {endpoint}", both, [fit])])
+    return Findings.merge([found, *work.calls(f"joint model of {endpoint}", [fit], both)])
 
 
 def _screen(data: tuple[np.ndarray, np.ndarray, FollowUp], columns: slice) -> np.ndarray:

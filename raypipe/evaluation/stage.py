@@ -17,7 +17,7 @@ from raypipe.embedding import stage as embed
 from raypipe.embedding.interface import Embedding
 from raypipe.embedding.stage import METHODS, embedding, members
 from raypipe.errors import FitError, InputError
-from raypipe.evaluation import Subject, as_tasks, entries
+from raypipe.evaluation import Subject, entries
 from raypipe.evaluation.clinical import clinical, confounders, selection
 from raypipe.evaluation.features import features, prognostic_enrichment, variance_explained
 from raypipe.evaluation.hazards import MIN_EVENTS, complete_cases
@@ -189,7 +189,7 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
                 partial(_endpoint, subject, unseen, name, settings, work, tree, candidates)
                 for name in outcomes.endpoints
             ),
-            lambda: Findings.merge(as_tasks(work, "clinical variables", measured, checks)),
+            lambda: Findings.merge(work.calls("clinical variables", checks, measured)),
             *(partial(features, subject, name, work) for name in assays),
         ]
     )
@@ -202,7 +202,7 @@ def run(inputs: Inputs, settings: Settings, work: Work) -> Findings:
     if (table := findings.tables.get("score_features")) is not None and any(relevant.values()):
         enriched = partial(prognostic_enrichment, correlated=table, relevant=relevant)
         calls = [partial(enriched, name=name) for name in assays]
-        parts += as_tasks(work, "gene sets of prognostic scores", measured, calls)
+        parts += work.calls("gene sets of prognostic scores", calls, measured)
     if settings.evaluation.each_assay:
         parts.append(each_assay(subject, findings, settings, work))
     return Findings.merge(parts)
@@ -242,7 +242,7 @@ def _endpoint(
         tests.append(partial(treatment_effects, given=arms(subject.outcomes, column), **given))
     (compared, *others), predicted = work.together(
         [
-            lambda: as_tasks(work, f"survival by {endpoint}", _lean(unseen), tests),
+            lambda: work.calls(f"survival by {endpoint}", tests, _lean(unseen)),
             lambda: [prognosis(subject, endpoint, settings, work, unseen)],
         ]
     )

@@ -106,6 +106,7 @@ def execute(step: Step, engine: Engine, progress: Progress) -> None:
             raise TypeError(f"The stage {stage.name} does not declare {sorted(undeclared)}")
         provenance["seconds"] = round(time.perf_counter() - started, 3)
         step.output.write(parts, provenance, record.axes())
+        step.output.share(parts)
     elif not step.output.is_finished():  # An earlier version's, which no step can make again.
         raise step.output.damaged()
 

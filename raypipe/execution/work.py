@@ -194,6 +194,19 @@ class Work:
                 self.engine.map(task, shared, todo, receive, stacked=stacked)
         return [results[i] for i in range(len(items))]
 
+    def calls(
+        self, name: str, functions: Sequence[Callable[..., Answer]], *shared: Any
+    ) -> list[Answer]:
+        """Return ``function(*shared)`` for each module-level function or partial, from tasks.
+
+        This is for steps too short to be worth saving, so they may return anything, such as tables.
+        """
+        return replace(self, checkpoints=None).map(name, _call, shared, functions, stacked=False)
+
+    def call(self, name: str, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Return ``function(*arguments)``, from one such task."""
+        return self.calls(name, [function], *arguments)[0]
+
     def search(
         self,
         name: str,
@@ -264,3 +277,7 @@ class Work:
             yield save
         for write in writes:
             write.result()
+
+
+def _call(shared: tuple[Any, ...], function: Callable[..., Answer], device: str) -> Answer:
+    return function(*shared)

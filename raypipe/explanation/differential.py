@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import sparse
 
 from raypipe.data.cohort import Assay, Cohort, own_genes
-from raypipe.evaluation import LEVEL, as_tasks, splits
+from raypipe.evaluation import LEVEL, splits
 from raypipe.evaluation.activity import GeneSets, activity_assays
 from raypipe.evaluation.features import MIN_SET_SIZE, mean_of_features, membership, strongest
 from raypipe.execution.work import Work
@@ -66,7 +66,7 @@ def compare(groups: np.ndarray, values: np.ndarray, *, binary: bool) -> Differen
 def differential(cohort: Cohort, clusters: np.ndarray, work: Work) -> pd.DataFrame:
     """Return a row for every cluster and every feature of every assay."""
     calls = [partial(_differential, name=name, clusters=clusters) for name in cohort.assays]
-    return pd.concat(as_tasks(work, "differential features", cohort, calls), ignore_index=True)
+    return pd.concat(work.calls("differential features", calls, cohort), ignore_index=True)
 
 
 def _differential(cohort: Cohort, name: str, clusters: np.ndarray) -> pd.DataFrame:
@@ -86,7 +86,7 @@ def split_markers(cohort: Cohort, clusters: pd.DataFrame, work: Work) -> Finding
     calls = [partial(_split_markers, split=split) for split in splits(clusters)]
     if not calls:
         return Findings()
-    found = pd.concat(as_tasks(work, "markers of subgroups", cohort, calls), ignore_index=True)
+    found = pd.concat(work.calls("markers of subgroups", calls, cohort), ignore_index=True)
     features, genes = np.empty((2, len(found)), object)
     for name, assay in cohort.assays.items():
         rows = (found["assay"] == name).to_numpy()

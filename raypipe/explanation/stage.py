@@ -10,7 +10,6 @@ import pandas as pd
 
 from raypipe.config import Settings
 from raypipe.data.cohort import Cohort
-from raypipe.evaluation import as_tasks
 from raypipe.evaluation.activity import (
     activity_assays,
     cluster_sums,
@@ -202,7 +201,7 @@ def describe(inputs: Inputs, seed: int, work: Work) -> Findings:
         ranked_features,
         lambda: split_markers(cohort, clustering.clusters, work),
         lambda: gene_set_activity(cohort, clusters, own, seed, work),
-        lambda: Findings.merge(as_tasks(work, "alterations", cohort, altered) if altered else []),
+        lambda: Findings.merge(work.calls("alterations", altered, cohort) if altered else []),
     ]
     found = Findings.merge(work.together(pieces))
     chosen = headlines(cohort, clusters, found.tables, sets, structured=structured)

@@ -15,8 +15,8 @@ from raypipe.errors import InputError
 from raypipe.pipeline.result import Result, load
 from raypipe.reporting.page import draw
 from raypipe.reporting.source import Source
-from raypipe.storage.encoding import render
-from raypipe.storage.location import Location
+from raypipe.storage.encoding import SUMMARY, render
+from raypipe.storage.location import Location, to_json
 
 Run = str | os.PathLike[str] | Result
 
@@ -116,7 +116,9 @@ def compare(*runs: Run, out: str | os.PathLike[str] | None = None) -> Comparison
     summary = {"names": loaded[0].summary.get("names", {}), "warnings": []}
     report = draw(Source(folder, {"command": "compare", "artifacts": {}}, tables, summary))
     folder.write_new(
-        report.files() | render(tables, summary | {"warnings": list(map(str, report.warnings))})
+        report.files()
+        | render(tables)
+        | {SUMMARY: to_json(summary | {"warnings": list(map(str, report.warnings))})}
     )
     return Comparison(**tables, written=folder.uri)
 

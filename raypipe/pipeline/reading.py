@@ -65,12 +65,12 @@ def clustering_estimate(n: int, n_scores: int, ks: Sequence[int], settings: Sett
     runs, permutations = snmf.effort(settings)
     n = n if settings.preset.published_clustering else min(n, MOST_CLUSTERED)
     # The resamples and their consensus, the gap test, and the tree.
-    seconds = 2 + 1e-2 * n + 2e-6 * n * sum(ks) * settings.preset.resamples
+    seconds = 1 + 5e-3 * n + 1e-6 * n * sum(ks) * settings.preset.resamples
     paired, n_betas = min(n, MOST_PAIRED), len(snmf.given_betas(settings)) or 1
     if clusterer_name(settings) != "snmf":
         return Estimate(seconds, 20 * paired**2)
-    seconds += 6e-9 * n * n_scores * sum(ks) * runs * n_betas * (1 + 2 * permutations)
-    seconds += 4e-8 * paired**2 * len(ks) * n_betas * (1 + permutations)
+    seconds += 3e-9 * n * n_scores * sum(ks) * runs * (n_betas + 2 * permutations)
+    seconds += 2e-8 * paired**2 * len(ks) * (n_betas + permutations)
     return Estimate(seconds, 20 * paired**2)
 
 

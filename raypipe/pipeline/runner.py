@@ -26,8 +26,8 @@ from raypipe.notes import Note, as_json
 from raypipe.pipeline.result import Result
 from raypipe.reporting.source import Source
 from raypipe.storage.artifacts import fingerprint, library_versions
-from raypipe.storage.encoding import render
-from raypipe.storage.location import Location
+from raypipe.storage.encoding import SUMMARY, render
+from raypipe.storage.location import Location, to_json
 from raypipe.storage.output import Claim, Output, Version
 from raypipe.storage.records import Findings, Stored
 from raypipe.storage.status import StatusWriter
@@ -233,13 +233,13 @@ def _execute(
 def _save(plan: Plan, name: str, output: Output, engine: Engine, _: work.Progress) -> Version:
     settings = plan.settings.model_dump(mode="json", include=set(Settings.model_fields))
     record = {"command": plan.command, "settings": settings, "artifacts": plan.artifacts}
-    results = _results(plan, output.store, {**record, **plan.record})
+    results = _results(plan, output.store, {**record, **plan.record}, engine)
     _require_unpruned(plan.claim, output)
     return output.save(name, *results)
 
 
 def _results(
-    plan: Plan, store: Location, record: Mapping[str, object]
+    plan: Plan, store: Location, record: Mapping[str, object], engine: Engine
 ) -> tuple[dict[str, bytes], dict[str, object]]:
     """Return a version's files, made from every artifact's findings, and its record."""
     from raypipe.reporting.page import draw  # matplotlib is slow to import.
@@ -262,10 +262,15 @@ def _results(
             tables[title] = tables[title].assign(name=named.astype("string"))
     summary["warnings"] = list(map(str, warnings))
     record = {**record, "libraries": library_versions(), "warnings": as_json(warnings)}
-    report = draw(Source(store, record, tables, summary, artifacts=read))
+    # Tasks write the tables out while this process draws.
+    pieces: list[Callable[[], Any]] = [
+        partial(draw, Source(store, record, tables, summary, artifacts=read)),
+        partial(render, tables, engine.spread),
+    ]
+    report, files = engine.together(pieces)
     summary["warnings"] += [str(warning) for warning in report.warnings]
     record["warnings"] = as_json([*warnings, *report.warnings])
-    return report.files() | render(tables, summary), record
+    return report.files() | files | {SUMMARY: to_json(summary)}, record
 
 
 def _scores(parts: Stored) -> dict[str, pd.DataFrame]:

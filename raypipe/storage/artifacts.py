@@ -10,6 +10,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from itertools import pairwise
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
@@ -90,19 +91,43 @@ def require_known_format(record: Mapping[str, Any], source: str) -> None:
         )
 
 
+_in_memory = WeakValueDictionary[tuple[str, ...], np.ndarray]()
+"""The matrices that this process still holds, for stages to share, by their files' checksums."""
+_FETCHING = threading.Lock()
+
+
+def _remember(files: list[Stored], values: np.ndarray) -> np.ndarray:
+    values.flags.writeable = False
+    _in_memory[_content_of(files)] = values
+    return values
+
+
+def _matrices(manifest: Stored) -> dict[str, list[Stored]]:
+    found: dict[str, list[Stored]] = {}
+    for file in manifest["files"]:
+        if file.get("matrix"):
+            found.setdefault(file["table"], []).append(file)
+    return found
+
+
+def _content_of(files: list[Stored]) -> tuple[str, ...]:
+    return tuple(file["sha256"] for file in files)
+
+
 class StoredMatrix:
-    """A matrix whose columns lie in successive `files`. Each is verified whenever it is read."""
+    """A matrix whose columns lie in successive `files`. Each is verified when it is read."""
 
     def __init__(self, files: list[Stored], content: Callable[[Stored], bytes]) -> None:
-        self._files, self._content, self._lock = files, content, threading.Lock()
-        self._whole: np.ndarray | None = None
+        self._files, self._content = files, content
+        self._whole = _in_memory.get(_content_of(files))
 
     def whole(self) -> np.ndarray:
-        """Return the matrix, which is fetched once."""
-        with self._lock:
-            if self._whole is None:
-                self._whole = self._fetch(None)
-            return self._whole
+        """Return the matrix, read-only. It is fetched once."""
+        if self._whole is None:
+            with _FETCHING:
+                known = _in_memory.get(_content_of(self._files))
+                self._whole = _remember(self._files, self._fetch(None)) if known is None else known
+        return self._whole
 
     def take(self, columns: np.ndarray) -> np.ndarray:
         """Return the columns at these positions, from only the files that hold them."""
@@ -201,14 +226,16 @@ class Artifact:
         )
         self.location.remove(f"{self.folder}/tasks")
 
+    def share(self, parts: Stored) -> None:
+        """Let this process read the written matrices from `parts`, for as long as it holds them."""
+        for name, files in _matrices(self.manifest() or {"files": []}).items():
+            if parts[name].flags.owndata and parts[name].flags.c_contiguous:  # As it would be read.
+                _remember(files, parts[name])
+
     def read(self) -> "StoredParts":
         """Return the parts as they were written."""
         if (manifest := self.manifest()) is None:
             raise self.damaged()
-        matrices: dict[str, list[Stored]] = {}
-        for file in manifest["files"]:
-            if file.get("matrix"):
-                matrices.setdefault(file["table"], []).append(file)
         files = [file for file in manifest["files"] if not file.get("matrix")]
         parts: dict[str, Any] = {}
         for file, content in zip(files, at_once(self._content, files), strict=True):
@@ -216,7 +243,8 @@ class Artifact:
                 parts |= encoding.decode_values(content)
             else:
                 parts[file["table"]] = encoding.decode_frame(content)
-        return StoredParts(parts, {n: StoredMatrix(f, self._content) for n, f in matrices.items()})
+        matrices = _matrices(manifest).items()
+        return StoredParts(parts, {n: StoredMatrix(f, self._content) for n, f in matrices})
 
     def load(self, kind: type[R]) -> R:
         """Return the record. A field ``settings`` gets the settings that it was computed with."""

@@ -1,7 +1,8 @@
 """Tables, arrays and JSON values as the bytes of Parquet and TSV files. Nothing is pickled."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pandas.api.types import is_float_dtype, is_numeric_dtype
-
-from raypipe.storage.location import to_json
 
 Axes = Mapping[str, Sequence[object]]
 """What the rows of a matrix are, with their names, and then the same for its columns."""
@@ -124,13 +123,16 @@ _SPACE = r"\s\v\x1c-\x1f\x85\xa0\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f
 _FORMULA_START = rf"^([{_SPACE}]*[=+\-@]|[\t\r])"
 
 
-def render(tables: Mapping[str, pd.DataFrame], summary: Mapping[str, Any]) -> dict[str, bytes]:
-    """Return each file's name and content, the summary last."""
-    files = {}
-    for name, table in sorted(tables.items()):
-        files[f"{name}.parquet"] = encode_frame(table)
-        files[f"{name}.tsv"] = to_tsv(table)
-    return {**files, SUMMARY: to_json(summary)}
+def render(
+    tables: Mapping[str, pd.DataFrame], spread: Callable[..., Any] = map
+) -> dict[str, bytes]:
+    """Return the name and content of each table's files. `spread` works like `map`."""
+    return dict(chain.from_iterable(spread(_files, sorted(tables.items()))))
+
+
+def _files(named: tuple[str, pd.DataFrame]) -> list[tuple[str, bytes]]:
+    name, table = named
+    return [(f"{name}.parquet", encode_frame(table)), (f"{name}.tsv", to_tsv(table))]
 
 
 def to_tsv(table: pd.DataFrame) -> bytes:

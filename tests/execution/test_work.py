@@ -1,3 +1,5 @@
+import copy
+import pickle
 import threading
 from typing import NamedTuple
 
@@ -6,6 +8,7 @@ import pytest
 import torch
 
 from raypipe.errors import InputError, StorageError
+from raypipe.execution.ray.parcels import pack, unpack
 from raypipe.execution.work import InlineEngine, Work, torch_device
 from raypipe.storage.artifacts import Checkpoints
 from raypipe.storage.location import Location
@@ -107,3 +110,20 @@ def test_a_card_that_torch_sees_but_cannot_use_is_left_for_the_cpu(monkeypatch):
     assert torch_device("auto") == "cpu"
     with pytest.raises(InputError, match=r"cannot compute on this GPU \(CUDA error: no kernel"):
         torch_device("gpu")
+
+
+def test_tasks_are_sent_an_unchanging_matrix_once_and_any_other_afresh():
+    fixed, changing, sent = np.ones((600, 600)), np.zeros((600, 600)), []
+    fixed.flags.writeable = False
+
+    def put(value):
+        sent.append(len(pickle.dumps(value)))
+        return copy.deepcopy(value)
+
+    first = pack({"fixed": fixed, "changing": changing}, put)
+    changing += 1
+    second = pack([changing, fixed], put)
+
+    assert sum(sent) // fixed.nbytes == 3
+    assert (unpack(*first)["fixed"] == 1).all() and not unpack(*first)["changing"].any()
+    assert np.array_equal(unpack(*second), np.ones((2, 600, 600)))

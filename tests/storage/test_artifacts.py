@@ -93,6 +93,7 @@ def test_a_matrix_is_a_table_that_other_programs_read_and_is_fetched_on_demand(t
     by_sample = table if table.index.name == "sample" else table.T
     np.testing.assert_array_equal(by_sample.loc[samples, features], values)
     np.testing.assert_array_equal(artifact.read()["m"], values, strict=True)
+    assert artifact.read()["m"] is artifact.read()["m"]
     file.unlink()
     assert artifact.read()["n"] == 1
     with pytest.raises(StorageError, match="damaged"):

@@ -7,13 +7,14 @@ from raypipe.errors import InputError
 from raypipe.pipeline.pruning import keep_only
 from raypipe.storage import status
 from raypipe.storage.artifacts import Artifact
-from raypipe.storage.encoding import render
-from raypipe.storage.location import Location
+from raypipe.storage.encoding import SUMMARY, render
+from raypipe.storage.location import Location, to_json
 from raypipe.storage.output import Output
 
 
 def save(output, name, tables=("clusters",), figures=("map",)):
-    files = render({table: pd.DataFrame({"from": [name]}) for table in tables}, {"name": name})
+    files = render({table: pd.DataFrame({"from": [name]}) for table in tables})
+    files[SUMMARY] = to_json({"name": name})
     drawn = ["report.html", *(f"figures/{figure}.svg" for figure in figures)]
     return output.save(
         name, dict.fromkeys(drawn, f"<{name}/>".encode()) | files, {"command": "run"}

@@ -20,6 +20,7 @@ from threadpoolctl import threadpool_limits
 from raypipe.config import ClusterSettings
 from raypipe.errors import ClusterError
 from raypipe.execution import GARBAGE_THRESHOLD
+from raypipe.execution.ray.parcels import Parcel, pack, unpack
 from raypipe.execution.work import (
     ONE_THREAD,
     Answer,
@@ -112,10 +113,10 @@ def set_up_process() -> None:
 
 
 @ray.remote(max_retries=_RETRIES, scheduling_strategy="DEFAULT")
-def raypipe_task(job: tuple[Task, Any], item: Any) -> object:
+def raypipe_task(item: Any, *job: Any) -> object:
     """Run one item on a CPU."""
     set_up_process()
-    task, shared = job
+    task, shared = unpack(*job)
     return task(shared, item, "cpu")
 
 
@@ -153,9 +154,9 @@ class GpuWorker:
         """Return the device that this worker has for the setting `wanted`."""
         return torch_device(wanted)
 
-    def run(self, job: tuple[Task, Any], item: Any) -> object:
+    def run(self, item: Any, *job: Any) -> object:
         """Run one item."""
-        task, shared = job
+        task, shared = unpack(*job)
         return task(shared, item, "cuda")
 
 
@@ -176,7 +177,7 @@ class RayEngine:
     ) -> None:
         """Run the items, starting them in their order."""
         run = self._on_gpus if stacked and self.gpu_workers else self._on_cpus
-        run(ray.put((task, shared)), items, receive)
+        run(pack((task, shared), ray.put), items, receive)
 
     def search(
         self, evaluate: RoundTask, shared: Any, searches: Mapping[int, Search], receive: Receiver
@@ -193,7 +194,7 @@ class RayEngine:
 
     def spread(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
         """Run the items as tasks, only as far ahead of their use as keeps the cluster busy."""
-        job, running = ray.put((_plain, function)), deque[ray.ObjectRef]()
+        job, running = pack((_plain, function), ray.put), deque[ray.ObjectRef]()
         ahead = min(_MOST_AHEAD, 2 + 2 * int(ray.cluster_resources().get("CPU", 0)))
         try:
             for item in items:
@@ -206,10 +207,10 @@ class RayEngine:
             for future in running:
                 ray.cancel(future)
 
-    def _submit(self, job: ray.ObjectRef, item: Any) -> ray.ObjectRef:
-        return _task_taking(self.stack_memory_mb).remote(job, item)
+    def _submit(self, job: Parcel, item: Any) -> ray.ObjectRef:
+        return _task_taking(self.stack_memory_mb).remote(item, *job)
 
-    def _on_cpus(self, job: ray.ObjectRef, items: Mapping[int, Any], receive: Receiver) -> None:
+    def _on_cpus(self, job: Parcel, items: Mapping[int, Any], receive: Receiver) -> None:
         queue, running = deque(items), dict[ray.ObjectRef, int]()
         try:
             while queue or running:
@@ -222,7 +223,7 @@ class RayEngine:
             for future in running:
                 ray.cancel(future)
 
-    def _on_gpus(self, job: ray.ObjectRef, items: Mapping[int, Any], receive: Receiver) -> None:
+    def _on_gpus(self, job: Parcel, items: Mapping[int, Any], receive: Receiver) -> None:
         """Give a worker an item only once it has answered, so that none waits for a node."""
         queue, left, deaths = deque(items), len(items), dict.fromkeys(items, 0)
         idle: list[Any] = []
@@ -237,7 +238,7 @@ class RayEngine:
             while left:
                 while queue and idle:
                     worker, waiting = idle.pop(), queue.popleft()
-                    running[worker.run.remote(job, items[waiting])] = worker, waiting
+                    running[worker.run.remote(items[waiting], *job)] = worker, waiting
                 (finished,), _ = ray.wait(list(running))
                 worker, position = running.pop(finished)
                 try:

@@ -22,7 +22,7 @@ from ray.tune.search import Searcher
 
 from raypipe.execution.work import Receiver, RoundTask, Search, Work
 
-_RETRIES, _TRIALS_AT_ONCE = 3, 4
+_RETRIES, _TRIALS_AT_ONCE = 3, 8
 
 
 class _Request(NamedTuple):
