@@ -8,7 +8,6 @@ import numpy as np
 from raypipe.clustering.clusterers import CLUSTERERS, Partition, Resampling
 from raypipe.clustering.consensus import accumulate, agreement, draw_subsets
 from raypipe.clustering.space import MIN_DIMENSIONS, MOST_CLUSTERED, leading_scores, some
-from raypipe.clustering.tasks import in_task
 from raypipe.config import ClusterSettings, Settings
 from raypipe.data.cohort import Cohort
 from raypipe.embedding.pca import Preprocessing, default_limits
@@ -70,7 +69,7 @@ def pca_points(cohort: Cohort, rows: np.ndarray, k_max: int, work: Work) -> np.n
     """Return the points of the member `pca`. In a large cohort, it learns from the `rows` alone."""
     if len(cohort.samples) > MOST_CLUSTERED:
         cohort, rows = cohort.subset(rows), np.arange(len(rows))
-    return in_task(work, "pca points", _pca_points, cohort, rows, k_max)
+    return work.call("pca points", _pca_points, cohort, rows, k_max)
 
 
 def _pca_points(cohort: Cohort, rows: np.ndarray, k_max: int) -> np.ndarray:

@@ -37,7 +37,6 @@ from raypipe.clustering.space import (
     linear_pathways,
     pathway_part,
 )
-from raypipe.clustering.tasks import in_task, in_tasks
 from raypipe.clustering.verdict import Scope, Search, Technical, min_group, null_draws
 from raypipe.config import ClusterSettings, Settings
 from raypipe.data.cohort import Cohort, GivenClusters
@@ -190,11 +189,11 @@ def _measure(job: _Job, work: Work, known: Space | None = None) -> _Measured:
             for at, source in enumerate(sources):
                 members = [pathway.get(source.name, np.empty(0, int)) for pathway in pathways]
                 steps.append(partial(_pathway_part, at=at, members=members, profiles=scores))
-    done = in_tasks(work, "components", steps, sources) if steps else []
+    done = work.calls("components", steps, sources) if steps else []
     if not (assays := known.assays if known else [block for block in done[:n_blocks] if block]):
         raise FitError("All samples have the same values, so there is nothing to cluster.")
     weighed = np.empty(0, int) if job.as_given else columns
-    found = in_task(work, "outliers", _join, assays, done[n_blocks:], alone, profiles, weighed)
+    found = work.call("outliers", _join, assays, done[n_blocks:], alone, profiles, weighed)
     space = replace(found.space, outliers=known.outliers) if known else found.space
     sources = found.sources if alone and found.sources else sources + found.sources
     return found._replace(sources=sources, space=space)
@@ -258,7 +257,7 @@ def _propose(
         own = embedding.profiles[np.ix_(rows, columns)]
         if not job.as_given:
             shape = damped if clusterer == "snmf" else partial(softened, k_max=ks[-1])
-            own = in_task(work, f"{method} points", shape, own * measured.weights[columns])
+            own = work.call(f"{method} points", shape, own * measured.weights[columns])
         return Member(method, own, clusterer)
 
     def heard(name: str) -> tuple[Member, dict[int, Resampled]]:
@@ -271,7 +270,7 @@ def _propose(
         elif name == "pca" and cohort:
             member = Member(name, pca_points(cohort, rows, ks[-1], work), usual)
         else:
-            points = in_task(work, "graph points", graph_coordinates, measured.space.assays, rows)
+            points = work.call("graph points", graph_coordinates, measured.space.assays, rows)
             member = Member(name, points, usual)
         return member, resample(member, ks, count, settings.seed, work)
 
@@ -379,7 +378,7 @@ def run(inputs: Inputs, settings: Settings, work: Work, *, table: bool = False) 
     pieces: list[Callable[[], Any]] = [
         partial(subgroups.grow, whole, flat.labels, stable, verdict == "distinct", work),
         lambda: subgroups.without(whole, confounders[0], work) if confounders else np.ones(1),
-        lambda: in_task(work, "evidence", findings.evidence, found, proposal.runs, k, flat, scores),
+        lambda: work.call("evidence", findings.evidence, found, proposal.runs, k, flat, scores),
         lambda: _members(job, discovery, flat, work) if proposal.members else Findings(),
         partial(_reruns, job, discovery, flat, work),
     ]
@@ -420,7 +419,7 @@ def _members(job: _Job, discovery: _Discovery, flat: Clustering, work: Work) -> 
         if not (own := member.partition([k], job.settings, work)):
             return None
         placing = found.space.place, runs.rows, own[k].labels, found.points
-        return in_task(work, f"{member.name} placing", *placing)[0]
+        return work.call(f"{member.name} placing", *placing)[0]
 
     def baseline() -> Findings:
         cohort = job.learnt_from

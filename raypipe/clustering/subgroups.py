@@ -19,7 +19,6 @@ from raypipe.clustering.space import (
     graph_coordinates,
     some,
 )
-from raypipe.clustering.tasks import in_task, in_tasks
 from raypipe.clustering.verdict import FEW_RESAMPLES, Scope, Search
 from raypipe.config import ClusterSettings
 from raypipe.execution.work import Work
@@ -83,7 +82,7 @@ def _split(whole: Whole, node: _Node, device: str) -> Split:
 def _spread(whole: Whole, nodes: Sequence[_Node], work: Work) -> list[Split]:
     width = len(whole.sources)
     steps = [partial(_block, at=at, node=node) for node in nodes for at in range(width)]
-    blocks = in_tasks(work, "components", steps, whole.sources)
+    blocks = work.calls("components", steps, whole.sources)
     return work.together(
         [
             partial(_examine, whole, node, blocks[i * width :][:width], work.under(node.name))
@@ -104,7 +103,7 @@ def _examine(whole: Whole, node: _Node, blocks: Sequence[Block | None], work: Wo
     if not any(blocks):
         return unsplit
     assays = [b for b, s in zip(blocks, sources, strict=True) if b and s.eligible is not None]
-    space = in_task(work, "outliers", Space.of, [b for b in blocks if b], assays)
+    space = work.call("outliers", Space.of, [b for b in blocks if b], assays)
     if len(space.tested) < 6:
         return unsplit
     technical = {name: codes[rows] for name, codes in scope.strata.items()}
@@ -116,13 +115,13 @@ def _examine(whole: Whole, node: _Node, blocks: Sequence[Block | None], work: Wo
         return found.with_gaussian_null(settings, work) if node.strata is None else found
 
     def cut(space: Space, name: str) -> _Cuts:
-        return in_task(work, name, _cut, space, node, settings.seed)
+        return work.call(name, _cut, space, node, settings.seed)
 
     pieces: list[Callable[[], Any]] = [test, partial(cut, space, "members")]
     found, cuts = work.together(pieces)
     if found.space is not space:
         cuts = cut(found.space, "members again")
-    return in_task(work, "levels", _best, found, cuts) or unsplit
+    return work.call("levels", _best, found, cuts) or unsplit
 
 
 def _cut(space: Space, node: _Node, seed: int) -> _Cuts:

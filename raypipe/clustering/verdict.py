@@ -14,7 +14,6 @@ from raypipe.clustering.clusterers import Partition
 from raypipe.clustering.consensus import cosine_silhouettes, draw_subsets, stability
 from raypipe.clustering.gaps import Bootstrap, Gaps, Groups, Parted
 from raypipe.clustering.space import Space, centred_within
-from raypipe.clustering.tasks import in_task, in_tasks
 from raypipe.config import ClusterSettings
 from raypipe.data.cohort import Outcomes
 from raypipe.data.variables import confounder_kind, technical_columns
@@ -130,7 +129,7 @@ def _gap_test(points: np.ndarray, null: Bootstrap, scope: Scope, most: int, work
     if most < 2 or null.p_value > (level := FIRM * scope.share):
         return GapTest(null)
     subsets = draw_subsets(np.random.default_rng(0), FEW_RESAMPLES, len(points))
-    groups = in_task(work, "gap search", gaps.parted_groups, points, null, level, most, subsets)
+    groups = work.call("gap search", gaps.parted_groups, points, null, level, most, subsets)
     return GapTest(null, groups)
 
 
@@ -234,7 +233,7 @@ class Search:
         if (groups := self.test.groups) is not None:
             cuts.append((self.space.tested, Partition(groups.labels), groups.resampled))
         steps = [partial(Search._level, rows=r, partition=p, resampled=s) for r, p, s in cuts]
-        weighed = in_tasks(work, "levels", steps, self)
+        weighed = work.calls("levels", steps, self)
         levels = dict(zip(found, weighed, strict=False))
         if groups is not None:
             own = weighed[-1]
