@@ -146,13 +146,12 @@ def tracing() -> Iterator[Trace]:
     def traced_step(step: steps.Step, *rest: Any) -> None:
         stored = [trace.now] if step.stage is None else [ends["ingest"]]
         made = [ends[a.stage] for a in step.inputs.values() if a.stage in ends]
-        host = {"embed": "discovery", "cluster": "discovery", "ingest": "ingest"}
-        trace.then("start", stored + made, host.get(step.name, "evaluation"), step.name)
+        trace.then("start", stored + made, "analysis" if step.stage else "ingest", step.name)
         execute(step, *rest)
         ends[step.output.stage] = ends[step.name] = trace.now
 
     def traced_results(*given: Any) -> Any:
-        trace.then("tables and report", ends.values(), "evaluation", "report")
+        trace.then("tables and report", ends.values(), "analysis", "report")
         return results(*given)
 
     def named(method: Any) -> Any:

@@ -29,7 +29,7 @@ from raypipe.execution.jobs import INGEST, Job, Outcome
 from raypipe.execution.ray.tasks import (
     RayEngine,
     Watchdog,
-    load_torch,
+    load_modules,
     ray_engine,
     set_up_process,
 )
@@ -38,7 +38,7 @@ from raypipe.execution.work import ONE_THREAD, Answer, Progress, unreported
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _RESTARTS, _JOBS_AT_ONCE = 5, 16
 _POLL_SECONDS, _ANSWER_SECONDS = 0.25, 5
-_DISCOVERY = ("embed", "cluster")
+_STACKED = {"embed", "cluster"}
 _OWN_VARIABLES = ("RAY_", "CUDA_")
 """Those that Ray sets for each of its processes."""
 
@@ -91,6 +91,11 @@ def embedded_environment(home: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_task_oom_retries": "3",
+        # Nobody can look at this Ray's metrics, or at its list of tasks.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_event_stats": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "600000",
     }
 
 
@@ -211,9 +216,12 @@ class RayExecutor:
             ray.kill(self._actors.pop(host))
         for stage in (stage for stage in stages if stage not in self._expected):
             self._actor(stage).load.remote(stages[stage])
-            if _host(stage) == "discovery" and self._engine.device == "cpu" and not self._warming:
-                cpus = int(ray.available_resources().get("CPU", 0))
-                self._warming = [load_torch.remote() for _ in range(cpus)]
+        if _STACKED & stages.keys() and not self._warming:
+            modules = ["torch"] * (self._engine.device == "cpu") + [
+                stages[s] for s in _STACKED & stages.keys()
+            ]
+            cpus = int(ray.available_resources().get("CPU", 0))
+            self._warming = [load_modules.remote(modules) for _ in range(cpus)]
         self._expected = set(stages)
 
     def submit(
@@ -271,10 +279,8 @@ def ray_executor(settings: ClusterSettings) -> Iterator[RayExecutor]:
 
 
 def _host(stage: str) -> str:
-    """Name a stage's actor. Stages share one, as loading libraries can take longer than they do."""
-    if stage == INGEST:
-        return stage
-    return "discovery" if stage in _DISCOVERY else "evaluation"
+    """Name a stage's actor. The analysis has one, which loads its libraries and the cohort once."""
+    return INGEST if stage == INGEST else "analysis"
 
 
 def start_actor() -> Any:

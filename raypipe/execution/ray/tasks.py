@@ -138,10 +138,11 @@ def _own_copy(reference: ray.ObjectRef) -> Any:
 
 
 @ray.remote(num_cpus=1, max_retries=0)
-def load_torch() -> None:
-    """Make a worker ready for stacks."""
+def load_modules(modules: Sequence[str]) -> None:
+    """Make a worker ready for its first tasks."""
     set_up_process()
-    import_module("torch")
+    for module in modules:
+        import_module(module)
 
 
 class GpuWorker:
