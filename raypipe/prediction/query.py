@@ -140,6 +140,7 @@ class FrozenAssay:
         counts = (len(mean) - lacking.sum(axis=1)).clip(1)
         level, squares, noise = (terms.sum(axis=0) - lacking @ terms[some]).T / counts
         own, between = filled.sum(axis=1) / counts, (squares - level**2).clip(1e-12)
+        noise = noise.clip(0)  # A sample without any value leaves only rounding.
         spread = np.sqrt((np.vecdot(filled, filled) / counts - own**2).clip(0))
         tilt = (filled @ mean / counts - own * level - between) / np.sqrt(between + noise)
         apart = np.column_stack([own - level, spread - np.sqrt(between + noise), tilt])
