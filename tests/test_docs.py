@@ -214,7 +214,8 @@ def test_the_page_of_settings_is_what_their_descriptions_give():
 
 
 def test_every_step_of_the_papers_names_a_test_that_exists():
-    trees = [ast.parse(file.read_text()) for file in (ROOT / "tests").rglob("test_*.py")]
+    files = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("benchmarks/statistics/test_*.py")]
+    trees = [ast.parse(file.read_text()) for file in files]
     tests = {node.name for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)}
     rows = [line.split("|")[1:-1] for line in PAGES["papers.md"].read_text().splitlines()]
     steps = [row for row in rows if len(row) == 5 and row[0].strip() not in ("Step", "---")]
