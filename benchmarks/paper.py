@@ -2,7 +2,8 @@
 
 raypipe runs all of it on one thread, report included. The other side repeats a random sample of
 the search's fits, and for each k one factorisation of permuted scores, as 40 in 41 are. Its total
-is extrapolated, and leaves out the final fits and everything after the factorisations.
+is extrapolated, and leaves out the final fits and everything after the factorisations. The run is
+also replayed on more cores, as `benchmarks.replay` does.
 """
 
 import tempfile
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 import raypipe
+from benchmarks import replay
 from benchmarks.autoencoders import plain
 from benchmarks.common import arguments, cpu_timed, show
 from raypipe.clustering.clusterers import effort
@@ -24,7 +26,7 @@ from raypipe.execution.work import one_thread
 from tests.support.public_studies import study
 from tests.support.r import snmf_in_r
 
-SETTINGS = {"protocol": "paper", "beta": 0.01, "engine": "inline"}
+SETTINGS = {"protocol": "paper", "beta": 0.01}
 
 
 def main() -> None:
@@ -34,9 +36,10 @@ def main() -> None:
     lusc, started = study(options.data, "lusc"), time.perf_counter()
     settings = load_study(lusc, SETTINGS)
     with tempfile.TemporaryDirectory() as folder:
-        result, ours = cpu_timed(raypipe.run, lusc, folder, quiet=True, **SETTINGS)
+        nodes, ours = cpu_timed(replay.trace_run, lusc, Path(folder), SETTINGS)
         print(f"{ours:.0f} CPU seconds, {time.perf_counter() - started:.0f} on the clock.")
-        print(result.summary["verdict_text"], raypipe.status(folder)["stages"], flush=True)
+        print((result := raypipe.load(folder)).summary["verdict_text"])
+        replay.report(nodes, replay.ray_costs())
 
         problem = PathwayData.of(
             Cohort.from_parts(result.version.artifact("cohort").read()), settings

@@ -2,8 +2,8 @@
 
 The run is inline, with every library loaded beforehand, and copies what Ray would send. A task
 waits for the code that submitted it, and that code for the tasks whose results it takes. An actor
-or a trial does one thing at a time. `--ray` measures what Ray costs for each task and trial, and
-`--check` sets the replay against real runs on one and two workers.
+or a trial does one thing at a time. Ray is then started to measure its cost for each task and
+trial. `--check` sets the replay against real runs on one and two workers.
 """
 
 import gc
@@ -53,9 +53,9 @@ class Node:
 class Costs(NamedTuple):
     """Ray's CPU seconds for a task in its worker and in its submitter, and a trial's delay."""
 
-    worker: float = 0.001
-    submitter: float = 0.001
-    trial: float = 0.1
+    worker: float
+    submitter: float
+    trial: float
 
 
 class Trace:
@@ -243,7 +243,18 @@ def describe(nodes: list[Node], costs: Costs) -> None:
     show("By stage", rows(lambda node: node.stage) + rows(lambda node: "all"))
 
 
-def trace_run(file: str, out: Path, settings: dict[str, Any]) -> list[Node]:
+def report(nodes: list[Node], costs: Costs) -> None:
+    """Print where the time goes, and the time on more cores."""
+    describe(nodes, costs)
+    times = {cores: replay(nodes, costs, cores, cores) for cores in (1, 2, 16, 64, 256)}
+    rows = [
+        {"cores": cores, "seconds": round(seconds, 1), "ratio": round(times[1] / seconds, 1)}
+        for cores, seconds in times.items()
+    ]
+    show(f"Replayed without start-up, at {costs}", rows)
+
+
+def trace_run(file: Any, out: Path, settings: dict[str, Any]) -> list[Node]:
     """Return the nodes of a run."""
     for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
         if not module.name.startswith(("raypipe.__main__", "raypipe.execution.ray")):
@@ -305,7 +316,6 @@ def main() -> None:
     parser.add_argument("study", help="a file, a public cohort, or PATIENTSxPATHWAYS to simulate")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="to keep the run, and reuse its finished stages")
-    parser.add_argument("--ray", action="store_true")
     parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -313,14 +323,9 @@ def main() -> None:
         file = study_file(options.data, options.study, folder)
         nodes = trace_run(file, options.out or folder / "out", settings)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        costs = ray_costs() if options.ray else Costs()
-        describe(nodes, costs)
-        times = {cores: replay(nodes, costs, cores, cores) for cores in (1, 2, 16, 64, 256, 1000)}
-        rows = [
-            {"cores": cores, "seconds": round(seconds, 1), "ratio": round(times[1] / seconds, 1)}
-            for cores, seconds in times.items()
-        ]
-        show(f"Replayed without start-up, at {costs}; the trace took {peak:.1f} GiB", rows)
+        costs = ray_costs()
+        print(f"The trace took {peak:.1f} GiB.")
+        report(nodes, costs)
         if options.check:
             against_ray(file, nodes, costs, folder, settings)
 

@@ -1,5 +1,6 @@
 import compileall
 import gc
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -18,9 +19,24 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_configure():
+    os.environ.update(RAY_worker_niceness="0")  # Or the other tests starve Ray's workers.
     gc.set_threshold(GARBAGE_THRESHOLD)
     # Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE may be set.
     compileall.compile_dir(Path(raypipe.__file__).parent, quiet=2)
+
+
+def pytest_collection_modifyitems(items):
+    """Start the long files first, so that the short ones fill the gaps."""
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+
+
+@pytest.fixture
+def cluster():
+    from tests.support.cluster import Cluster
+
+    nodes = Cluster()
+    yield nodes
+    nodes.stop()
 
 
 @pytest.fixture(scope="session")

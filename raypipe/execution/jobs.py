@@ -20,7 +20,7 @@ from raypipe.execution.work import (
 
 INGEST = "ingest"
 
-_RAY_START_SECONDS, _PARALLEL_SHARE = 20, 0.75
+_RAY_START_SECONDS, _PARALLEL_SHARE = 16, 0.8
 """What starting Ray and its workers costs, and the share of a run that then fans out as tasks."""
 
 Job = Callable[[Engine, Progress], Answer]

@@ -55,8 +55,9 @@ def estimate(cohort: Cohort, ks: Sequence[int], settings: Settings) -> Estimate:
     clustering = clustering_estimate(n, n_scores, ks, settings)
     seconds, pairs = seconds + clustering.cpu_seconds, clustering.memory_bytes
     data = sum(assay.values.nbytes for assay in cohort.assays.values())
+    seconds += 4e-3 * n + 1e-7 * data  # Reading, explaining and evaluating.
     worker = _PROCESS_BYTES + max(settings.stack_memory_mb << 20, pairs)
-    memory = 4 * data + (worker if settings.engine == "inline" else 2 * worker + 4 * _PROCESS_BYTES)
+    memory = 3 * data + (worker if settings.engine == "inline" else 2 * worker + 4 * _PROCESS_BYTES)
     return Estimate(8 + seconds, memory)
 
 
@@ -65,7 +66,7 @@ def clustering_estimate(n: int, n_scores: int, ks: Sequence[int], settings: Sett
     runs, permutations = snmf.effort(settings)
     n = n if settings.preset.published_clustering else min(n, MOST_CLUSTERED)
     # The resamples and their consensus, the gap test, and the tree.
-    seconds = 1 + 5e-3 * n + 1e-6 * n * sum(ks) * settings.preset.resamples
+    seconds = 2 + 8e-3 * n + 2e-6 * n * sum(ks) * settings.preset.resamples
     paired, n_betas = min(n, MOST_PAIRED), len(snmf.given_betas(settings)) or 1
     if clusterer_name(settings) != "snmf":
         return Estimate(seconds, 20 * paired**2)
@@ -78,16 +79,22 @@ def _pathme_seconds(cohort: Cohort, settings: Settings) -> float:
     n, limit = len(cohort.samples), settings.pathme.max_features
     features = sum(min(len(f), limit) for found in cohort.pathways.values() for f in found.values())
     evaluations, max_epochs = budget(settings)
-    fits, share = evaluations * settings.pathme.folds, min(1, 24 / len(cohort.pathways))
-    if settings.preset.published_pathme:
-        return 1.5e-8 * features * n * min(max_epochs, 150) * (fits + 1)
-    return 2e-8 * features * (min(n, 512) * min(max_epochs, 40) * (fits * share + 1) + 10 * n)
+    fits, preset = evaluations * settings.pathme.folds, settings.preset
+    if preset.published_pathme:
+        return 1.2e-8 * features * n * min(max_epochs, 150) * (fits + 1)
+    # A fit's steps are limited, and the search takes a sample of the pathways.
+    per_epoch = 2e-4 * fits * min(1, features / 5000) + 6e-7 * features * (1 + preset.reruns)
+    return per_epoch * max_epochs + 5e-8 * features * n
 
 
 def _factor_seconds(cohort: Cohort, settings: Settings) -> float:
     features = sum(min(assay.discovery.sum(), 5000) for assay in cohort.assays.values())
-    effort = 50 if settings.preset.published_maui else 1 + settings.preset.maui_evaluations
-    return 1e-6 * features * len(cohort.samples) * (effort if "maui" in settings.methods else 0.2)
+    n, preset = len(cohort.samples), settings.preset
+    if "maui" not in settings.methods:
+        return 1e-7 * features * n
+    if preset.published_maui:
+        return 3e-5 * features * n
+    return 3e-7 * features * (min(n, 10_000) + min(n, 2500) * preset.maui_evaluations)
 
 
 Uri = str | os.PathLike[str]

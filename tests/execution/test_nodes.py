@@ -3,21 +3,14 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import raypipe
-from raypipe.storage.output import Output
-from tests.support.cluster import Cluster
-from tests.support.cohorts import without
 from tests.support.processes import cli, command, family, kill_family, wait_for
 from tests.support.runs import assert_same, saved_tasks
 
 pytestmark = pytest.mark.ray
-ROOT = Path(__file__).parents[2]
 
 # Reports where each of many short tasks ran, and what the cluster is still asked for afterwards.
 # The GPUs are only declared, so their workers skip the check of the card.
@@ -68,80 +61,6 @@ with ray_session(None), ray_engine(ClusterSettings(device="auto")) as engine:
 """
 
 
-@pytest.fixture
-def cluster():
-    nodes = Cluster()
-    yield nodes
-    nodes.stop()
-
-
-def run_on(cluster, arguments, **environment):
-    return subprocess.run(
-        list(map(str, arguments)),
-        env=cluster.client_environment | environment,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-
-
-def assert_a_killed_refresh_leaves_whole_versions(head, submit, study, out):
-    output, first = Output(out), raypipe.load(out)
-    with ThreadPoolExecutor() as pool:
-        doomed = pool.submit(submit, "refresh.sh", study, out)
-        wait_for(lambda: output.store.names("artifacts/embedding")[1:], "the refit's first task")
-        for driver in family(head, "raypipe refresh"):
-            driver.kill()
-    assert doomed.result().returncode == 1
-    assert_same(out, first)
-
-    again = submit("refresh.sh", study, out)
-
-    assert again.returncode == 0, again.stdout
-    assert [version.is_whole() for version in output.versions()] == [True, True]
-    assert_same(out, second := raypipe.load(out))
-    assert second.summary["refresh"]["withdrawn"] == 2
-    assert raypipe.load(out, version=first.version.name).summary == first.summary
-
-
-def test_submitted_jobs_run_and_refresh_from_s3_to_s3_and_fail_when_they_should(
-    cluster, s3_server, s3_uri, small_simulation, brief, undisturbed
-):
-    study, out = small_simulation.write(f"{s3_uri}/in"), f"{s3_uri}/my run; $(x)"
-    plain = dict(cluster.environment)
-    cluster.environment |= s3_server.environment  # Only the head can reach S3.
-    head = cluster.start_head()
-    cluster.environment = plain
-    cluster.add_worker(), cluster.add_worker()
-
-    def submit(script, *arguments):
-        dashboard = f"http://127.0.0.1:{cluster.dashboard}"
-        return run_on(cluster, [ROOT / "jobs" / script, *arguments], RAY_ADDRESS=dashboard)
-
-    job = submit("run.sh", study, out, *command(**brief)[1:])
-    failed = submit("run.sh", f"{s3_uri}/absent.yaml", out)
-    options = "--patients 40 --pathways 8 --methods pca --seeds 2 --protocol quick"
-    sweep = submit("sweep.sh", f"{s3_uri}/sweep", *options.split())
-    options = "calibration --parts test --cases -5 --draws 2"
-    spread = submit("benchmark.sh", *options.split())
-
-    assert job.returncode == 0, job.stdout
-    assert_same(out, undisturbed)
-    assert spread.returncode == 0, spread.stdout
-    assert "4 subtypes" in spread.stdout
-    fewer = without(small_simulation, small_simulation.clinical.index[:2]).write(f"{s3_uri}/later")
-    assert_a_killed_refresh_leaves_whole_versions(head, submit, fewer, out)
-    assert failed.returncode == 1
-    assert "absent.yaml" in failed.stdout
-    assert sweep.returncode == 0, sweep.stdout
-    assert pd.read_csv(f"{s3_uri}/sweep/sweep.tsv", sep="\t")["seed"].tolist() == [0, 1]
-    root, secret = Output(out).root, s3_server.secret.encode()
-    stored = [root._filesystem.cat_file(path) for path in root._filesystem.find(root.uri)]
-    logs = [log.read_bytes() for log in cluster.folder.glob("**/logs/*.*")]
-    assert len(stored) > 20 < len(logs)
-    assert not any(secret in content for content in (*stored, *logs, job.stdout.encode()))
-
-
 def test_a_node_added_in_mid_run_takes_over_from_one_that_is_killed(
     cluster, small_study, brief, undisturbed, tmp_path
 ):
@@ -168,11 +87,11 @@ def test_a_fixed_cluster_refuses_what_it_lacks_and_a_workers_error_is_shown(
     arguments = command("run", small_study, "--out", tmp_path, protocol="quick", device="gpu")
     cluster.start_head()
     cluster.add_worker()
-    lacking = run_on(cluster, arguments)
+    lacking = cluster.run(arguments)
     cluster.environment["CUDA_VISIBLE_DEVICES"] = "9"
     cluster.add_worker(gpus=1)  # Declared only, so that the worker itself fails.
-    failing = run_on(cluster, arguments)
-    fallback = run_on(cluster, [sys.executable, "-c", AUTO])
+    failing = cluster.run(arguments)
+    fallback = cluster.run([sys.executable, "-c", AUTO])
 
     assert lacking.returncode == 1
     assert "needs a GPU" in lacking.stderr
@@ -195,8 +114,8 @@ def test_an_autoscaler_starts_cpu_and_gpu_nodes_from_zero_and_a_run_keeps_to_one
     )
     settings = {"protocol": "quick", "stack_memory_mb": 10**7}
 
-    probe = run_on(cluster, [sys.executable, "-c", PROBE, tmp_path / "died"])
-    too_large = run_on(cluster, command("run", small_study, "--out", tmp_path, **settings))
+    probe = cluster.run([sys.executable, "-c", PROBE, tmp_path / "died"])
+    too_large = cluster.run(command("run", small_study, "--out", tmp_path, **settings))
 
     assert probe.returncode == 0, probe.stderr
     found = json.loads(probe.stdout.splitlines()[-1])

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 from functools import cache
+from pathlib import Path
 
 import pytest
 from sklearn.metrics import adjusted_rand_score
@@ -33,11 +34,11 @@ def test_a_stopped_driver_resumes_within_its_stage(
         assert "Traceback" not in driver.communicate()[1]
     if how == signal.SIGINT:
         assert (driver.returncode, raypipe.status(tmp_path)["state"]) == (130, "interrupted")
-    saved, folders, write = len(saved_tasks(tmp_path)), [], Checkpoints.write
+    saved, written, write = saved_tasks(tmp_path), set(), Checkpoints.write
 
-    def counted(self, *arguments):
-        folders.append(self.folder)
-        write(self, *arguments)
+    def counted(self, name, position, result):
+        written.add(Path(self.location.uri, self._subfolder(name), f"{position}.parquet"))
+        write(self, name, position, result)
 
     monkeypatch.setattr(Checkpoints, "write", counted)
 
@@ -45,8 +46,8 @@ def test_a_stopped_driver_resumes_within_its_stage(
 
     stages = raypipe.status(tmp_path)["stages"]
     assert stages["embed"]["state"] == "reused"
-    total = sum(n_tasks for _, n_tasks in stages["cluster"]["work"].values())
-    assert sum("/clustering/" in folder for folder in folders) == total - saved < total
+    assert saved[0].parents[1] in {file.parents[1] for file in written}
+    assert written.isdisjoint(saved)
     assert_same(tmp_path, undisturbed)
 
 

@@ -30,6 +30,7 @@ class Cluster:
         self.environment = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "RAY_"))},
             **embedded_environment(self.folder),
+            "RAY_worker_niceness": "0",  # Or the other tests starve its workers.
             "AWS_EC2_METADATA_DISABLED": "true",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
@@ -115,6 +116,20 @@ class Cluster:
 
         wait_for(started, "a Ray node")
         return node
+
+    def run(self, arguments, seconds=240, **environment):
+        return subprocess.run(
+            list(map(str, arguments)),
+            env=self.client_environment | environment,
+            capture_output=True,
+            text=True,
+            timeout=seconds,
+        )
+
+    def submit(self, script, *arguments, seconds=240):
+        """Run one of the scripts in jobs/."""
+        call = [Path(__file__).parents[2] / "jobs" / script, *arguments]
+        return self.run(call, seconds, RAY_ADDRESS=f"http://127.0.0.1:{self.dashboard}")
 
     def stop(self):
         for node in reversed(self.nodes):

@@ -39,6 +39,9 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 _RESTARTS, _JOBS_AT_ONCE = 5, 16
 _POLL_SECONDS, _ANSWER_SECONDS = 0.25, 5
 _STACKED = {"embed", "cluster"}
+_AS_TRIALS: dict[str, Any] = {"env_vars": {}}
+"""The runtime environment of Tune's trials. Tasks share workers only if theirs is spelt alike."""
+
 _OWN_VARIABLES = ("RAY_", "CUDA_")
 """Those that Ray sets for each of its processes."""
 
@@ -107,6 +110,11 @@ def _embedded(workers: int | None) -> Iterator[None]:
         try:
             _start(Path(home), workers)
             started = set(psutil.Process().children(recursive=True)).difference(others)
+            for process in started:
+                # These two serve an autoscaler and relay logs. One takes a second to end by itself.
+                with suppress(psutil.Error):
+                    if any(word.endswith("monitor.py") for word in process.cmdline()):
+                        process.kill()
             command = [sys.executable, "-P", "-c", _CLEAN_UP, home, *(str(p.pid) for p in started)]
             with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
                 try:
@@ -221,7 +229,8 @@ class RayExecutor:
                 stages[s] for s in _STACKED & stages.keys()
             ]
             cpus = int(ray.available_resources().get("CPU", 0))
-            self._warming = [load_modules.remote(modules) for _ in range(cpus)]
+            warm = load_modules.options(runtime_env=_AS_TRIALS)
+            self._warming = [warm.remote(modules) for _ in range(cpus)]
         self._expected = set(stages)
 
     def submit(
@@ -294,6 +303,7 @@ def start_actor() -> Any:
         max_concurrency=_JOBS_AT_ONCE,
         max_restarts=_RESTARTS,
         scheduling_strategy=here,
+        runtime_env=_AS_TRIALS,
     )
     return options.remote(str(Path.cwd()), variables, fsspec.config.conf)
 
