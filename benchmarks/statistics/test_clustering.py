@@ -1,7 +1,5 @@
 """The verdict on every kind of simulated cohort, and the clusters of public ones."""
 
-from pathlib import Path
-
 import pandas as pd
 import pytest
 from sklearn.metrics import adjusted_rand_score
@@ -9,7 +7,6 @@ from sklearn.metrics import adjusted_rand_score
 from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
 from raypipe.execution.work import Work
-from tests.support import simulations
 from tests.support.discovery import (
     agreement,
     answer,
@@ -22,14 +19,6 @@ from tests.support.discovery import (
 from tests.support.public_studies import labelled
 
 
-@pytest.fixture
-def real_data():
-    if not (folder := Path(__file__).resolve().parents[3] / "shared" / "data").is_dir():
-        pytest.skip("the public cohorts in ../shared/data are absent")
-    return folder
-
-
-@pytest.mark.parametrize("case", simulations.NO_SUBTYPES)
 def test_data_without_subtypes_get_an_exploratory_partition(case):
     check_no_subtypes(case)
 

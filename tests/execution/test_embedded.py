@@ -21,7 +21,7 @@ from tests.support.runs import assert_same, saved_tasks
 
 pytestmark = pytest.mark.ray
 
-# What the ingest actor sees, and what it makes of a file that it parses in tasks or must refuse.
+# What an actor and its tasks see, and what it makes of a file that it parses in tasks or refuses.
 INGESTION = """
 import json, os, sys, fsspec, ray
 from raypipe.config import ClusterSettings
@@ -29,7 +29,7 @@ from raypipe.config.study import load_study
 from raypipe.errors import InputError
 from raypipe.execution.jobs import INGEST, Placement, answer
 from raypipe.execution.ray.actors import ray_session
-from raypipe.execution.work import InlineEngine
+from raypipe.execution.work import InlineEngine, Work
 from raypipe.pipeline.reading import hash_study, read
 from raypipe.storage.artifacts import fingerprint
 
@@ -37,6 +37,15 @@ def settings(engine, _):
     import botocore.tokens, fsspec
     tokens = botocore.tokens.SSOTokenProvider._SSO_TOKEN_CACHE_DIR
     return tokens, fsspec.config.conf["s3"]["anon"], os.getcwd(), os.environ["RAYPIPE_CACHE"]
+
+def environment(shared, item, device):
+    return {"key": os.environ.get("AWS_SECRET_ACCESS_KEY"), **ray.get_runtime_context().runtime_env}
+
+def trial(shared, proposals, work) -> dict:
+    return work.map("task", environment, None, [0])[0]
+
+def search(engine, _):
+    return Work(engine).search("search", trial, None, [len], rounds=1)[0][0]
 
 def reading(file):
     study = load_study({"assays": {"expression": file}, "method": "pca"})
@@ -57,9 +66,10 @@ def reading(file):
 
 with ray_session(1), Placement(ClusterSettings(engine="ray")) as place:
     fsspec.config.conf["s3"] = {"anon": True}  # As on a cluster, whose nodes started without it.
-    os.environ["RAYPIPE_CACHE"] = "set later"
+    os.environ.update(RAYPIPE_CACHE="set later", AWS_SECRET_ACCESS_KEY="secret")
     place.prepare(0, fits=False)
     found = {"settings": answer(place.executor, INGEST, settings)}
+    found["task of a trial"] = answer(place.executor, INGEST, search)
     found["ray"] = answer(place.executor, INGEST, reading("wide.tsv"))
     found["inline"] = reading("wide.tsv")(InlineEngine(), None)
     try:
@@ -171,7 +181,7 @@ def test_impossible_requests_are_errors_and_leave_the_caller_able_to_start_again
     assert dict(os.environ) == before
 
 
-def test_the_ingest_actor_reads_as_the_driver_would_and_parses_blocks_in_tasks(tmp_path):
+def test_an_actor_reads_as_the_driver_would_with_tasks_that_get_no_keys(tmp_path):
     rng = np.random.default_rng(0)
     values = pd.DataFrame(rng.normal(8, 1, (30_000, 40))).add_prefix("P").add_prefix("G", axis=0)
     values.to_csv(tmp_path / "wide.tsv", sep="\t")
@@ -181,6 +191,7 @@ def test_the_ingest_actor_reads_as_the_driver_would_and_parses_blocks_in_tasks(t
 
     found = json.loads(printed.splitlines()[-1])
     assert found["settings"] == [f"{tmp_path}/.aws/sso/cache", True, str(tmp_path), "set later"]
+    assert "secret" not in json.dumps(found["task of a trial"])
     assert found["ray"] == found["inline"]
     assert found["ray"][1] > 1
     assert "absent.tsv: no such file" in found["error"]

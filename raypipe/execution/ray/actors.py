@@ -39,9 +39,6 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 _RESTARTS, _JOBS_AT_ONCE = 5, 16
 _POLL_SECONDS, _ANSWER_SECONDS = 0.25, 5
 _STACKED = {"embed", "cluster"}
-_AS_TRIALS: dict[str, Any] = {"env_vars": {}}
-"""The runtime environment of Tune's trials. Tasks share workers only if theirs is spelt alike."""
-
 _OWN_VARIABLES = ("RAY_", "CUDA_")
 """Those that Ray sets for each of its processes."""
 
@@ -229,8 +226,7 @@ class RayExecutor:
                 stages[s] for s in _STACKED & stages.keys()
             ]
             cpus = int(ray.available_resources().get("CPU", 0))
-            warm = load_modules.options(runtime_env=_AS_TRIALS)
-            self._warming = [warm.remote(modules) for _ in range(cpus)]
+            self._warming = [load_modules.remote(modules) for _ in range(cpus)]
         self._expected = set(stages)
 
     def submit(
@@ -303,7 +299,6 @@ def start_actor() -> Any:
         max_concurrency=_JOBS_AT_ONCE,
         max_restarts=_RESTARTS,
         scheduling_strategy=here,
-        runtime_env=_AS_TRIALS,
     )
     return options.remote(str(Path.cwd()), variables, fsspec.config.conf)
 

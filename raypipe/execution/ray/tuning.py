@@ -144,8 +144,10 @@ def _run_tuner() -> None:
 
 def _fit(searcher: Searcher) -> None:
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
-    # Tune sets a variable for Lightning. Tasks would inherit it, and so need workers of their own.
+    # Tune puts a variable for Lightning and the AWS keys into each trial's runtime environment. Its
+    # tasks would inherit that, and so show the keys to every node and need workers of their own.
     class_cache.DEFAULT_ENV_VARS.clear()
+    class_cache.ENV_VARS_TO_PROPAGATE.clear()
     # Trials stay on this node and hold no CPU, which they would never lend to their own tasks.
     here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     with tempfile.TemporaryDirectory(prefix="raypipe-tune-") as scratch:
