@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from functools import partial, wraps
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 
 MIN_PATIENTS, MIN_EVENTS, MIN_CLASS_SIZE = 20, 10, 5
 _BLOCK = 2048
-
-_Answer = TypeVar("_Answer")
-_Shared = TypeVar("_Shared")
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -128,16 +124,6 @@ class Transform(Protocol):
         """Embed samples."""
 
 
-def unsaved(
-    work: Work,
-    task: Callable[[_Shared, _Item, str], _Answer],
-    shared: _Shared,
-    items: Sequence[_Item],
-) -> list[_Answer]:
-    """Map a task that needs no torch, and whose results are cheaper to compute than to store."""
-    return Work(work.engine).map(task.__name__, task, shared, items, stacked=False)
-
-
 def in_blocks(transform: Transform) -> Transform:
     """Make a transform take a few thousand samples at a time, so that its copies stay small."""
 
@@ -153,17 +139,15 @@ def embed_blocks(
 ) -> Embedded:
     """Return what `transform` does, with a task for each block of samples."""
     starts = range(0, max(len(next(iter(values.values()))), 1), _BLOCK)
-    blocks = unsaved(
-        work if starts[1:] else Work(), _embed_block, (transform, model, values), starts
-    )
-    names, scores, profiles = zip(*blocks, strict=True)
+    blocks = [partial(_embed_block, start=start) for start in starts]
+    embedded = (work if blocks[1:] else Work()).calls("scoring", blocks, transform, model, values)
+    names, scores, profiles = zip(*embedded, strict=True)
     return Embedded(names[0], np.vstack(scores), np.vstack(profiles))
 
 
 def _embed_block(
-    shared: tuple[Transform, Stored, Mapping[str, np.ndarray]], start: int, device: str
+    transform: Transform, model: Stored, values: Mapping[str, np.ndarray], start: int
 ) -> Embedded:
-    transform, model, values = shared
     return transform(model, {name: x[start : start + _BLOCK] for name, x in values.items()})
 
 

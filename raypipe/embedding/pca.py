@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -17,7 +18,6 @@ from raypipe.embedding.interface import (
     Guidance,
     Reader,
     in_blocks,
-    unsaved,
 )
 from raypipe.errors import InputError
 from raypipe.execution.work import Work
@@ -53,7 +53,7 @@ def thinned(cohort: Cohort, seed: int) -> Cohort:
 
 
 def _learn_assay(
-    values: Mapping[str, np.ndarray], item: tuple[str, np.ndarray, int], device: str
+    values: Mapping[str, np.ndarray], item: tuple[str, np.ndarray, int]
 ) -> tuple[Scaler, Signal] | None:
     name, discovery, limit = item
     scaler = fit_scaler(values[name], discovery, limit)
@@ -71,7 +71,8 @@ class Preprocessing(Record):
     def fit(cls, cohort: Cohort, limits: Mapping[str, int], work: Work | None = None) -> Self:
         """Learn from the discovery features of every assay that varies."""
         items = [(name, assay.discovery, limits[name]) for name, assay in cohort.assays.items()]
-        learnt = unsaved(work or Work(), _learn_assay, cohort.values, items)
+        steps = [partial(_learn_assay, item=item) for item in items]
+        learnt = (work or Work()).calls("choosing features", steps, cohort.values)
         varying = {name: one for name, one in zip(cohort.assays, learnt, strict=True) if one}
         if not varying:
             raise InputError(
@@ -181,12 +182,12 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     """Keep as many components as stand above noise in the assays, and at least ten."""
     cohort = thinned(cohort, settings.seed)
     preprocessing = Preprocessing.fit(cohort, default_limits(cohort), work)
-    (model,) = unsaved(work, _decompose, cohort.values, [preprocessing])
+    model = work.call("principal components", _decompose, cohort.values, preprocessing)
     tables = {"assay_weights": preprocessing.table()}
     return Fit(model.to_parts(), tables, preprocessing.warnings(cohort))
 
 
-def _decompose(values: Mapping[str, np.ndarray], inputs: Preprocessing, device: str) -> LinearModel:
+def _decompose(values: Mapping[str, np.ndarray], inputs: Preprocessing) -> LinearModel:
     fused = inputs.fuse(values)
     centre = fused.mean(axis=0)
     return LinearModel(

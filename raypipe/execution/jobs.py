@@ -44,7 +44,7 @@ class Executor(Protocol):
     """Runs jobs. The name of a job's stage decides where."""
 
     def expect(self, stages: Mapping[str, str]) -> None:
-        """Take note of the stages that are not yet finished, each with the module of its code."""
+        """Get ready for these stages, each given with the module of its code, and end others."""
 
     def submit(
         self, stage: str, job: Job[Answer], progress: Progress = unreported

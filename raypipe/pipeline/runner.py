@@ -198,7 +198,12 @@ def _run_stages(
         unmade = [step.output for group in unfinished.values() for step in group]
         return not any(a in unmade for step in waiting[name] for a in step.inputs.values())
 
+    def stop_the_others(failure: type | None, *_: object) -> None:
+        if failure:
+            place.executor.expect({})
+
     with ExitStack() as all_tracked:
+        all_tracked.push(stop_the_others)
         while unfinished:
             if ready := next(filter(is_ready, waiting), None):
                 # What has been read is stored from where it is, before any engine starts.

@@ -196,3 +196,22 @@ def test_an_actor_reads_as_the_driver_would_with_tasks_that_get_no_keys(tmp_path
     assert found["ray"][1] > 1
     assert "absent.tsv: no such file" in found["error"]
     assert "Traceback" not in found["error"]
+
+
+def test_an_actors_threads_can_import_parts_of_one_package_at_once(tmp_path):
+    (package := tmp_path / "tangled").mkdir()
+    (package / "__init__.py").write_text("import time; time.sleep(0.5); Y = 1; from .part import X")
+    (package / "part.py").write_text("from tangled import Y as X")
+    script = """
+import importlib, time
+from concurrent.futures import ThreadPoolExecutor
+from raypipe.execution.ray.actors import import_in_turn
+import_in_turn()
+with ThreadPoolExecutor() as pool:
+    whole = pool.submit(__import__, "tangled")
+    time.sleep(0.1)
+    part = pool.submit(importlib.import_module, "tangled.part")
+print(whole.result().X, part.result().X)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, timeout=60)
+    assert printed.split() == [b"1", b"1"]

@@ -20,7 +20,6 @@ from raypipe.embedding.interface import (
     in_blocks,
     reusable,
     target_of,
-    unsaved,
 )
 from raypipe.embedding.maui import encoder as maui
 from raypipe.embedding.maui.encoder import HELD_OUT, HISTORY, Recipe, TrainingData
@@ -183,15 +182,15 @@ def fit(cohort: Cohort, settings: Settings, work: Work, guidance: Guidance = UNG
     budget = settings.maui.evaluations
     budget = settings.preset.maui_evaluations if budget is None else budget
     n_inputs = 2 * recipe.factors if recipe.from_components else None
-    task = partial(unsaved, work, _reduce, (inputs, cohort.values, n_inputs))
-    pieces: list[Callable[[], Any]] = [partial(task, [_Part(slice(None), None, outcome)])]
+    task = partial(work.call, "maui's inputs", _reduce, inputs, cohort.values, n_inputs)
+    pieces: list[Callable[[], Any]] = [partial(task, _Part(slice(None), None, outcome))]
     if "maui_search" in searches:
         recipe = MauiModel.from_parts(earlier).recipe or recipe
         tables |= {name: searches[name].assign(reused=True) for name in _SEARCH_TABLES}
     elif budget or not settings.preset.published_maui:
         part = _split(len(cohort.samples), settings.seed)
-        pieces.append(lambda: choose(task([part])[0][1], recipe, budget, settings, work))
-    ((reduction, reduced),), *choices = work.together(pieces)
+        pieces.append(lambda: choose(task(part)[1], recipe, budget, settings, work))
+    (reduction, reduced), *choices = work.together(pieces)
     for choice in choices:
         recipe = choice.recipe
         tables |= {"maui_search": choice.evaluations, "maui_validation": _epochs(choice.history)}
@@ -243,10 +242,8 @@ def _split(n_samples: int, seed: int) -> _Part:
 
 
 def _reduce(
-    shared: tuple[Preprocessing, Mapping[str, np.ndarray], int | None], part: _Part, device: str
+    inputs: Preprocessing, values: Mapping[str, np.ndarray], n_inputs: int | None, part: _Part
 ) -> tuple[Reduction, Reduced]:
-    inputs, values, n_inputs = shared
-
     def problem(rows: np.ndarray | slice) -> TrainingData:
         return problem_of(inputs, {name: values[name][rows] for name in inputs.scalers})
 

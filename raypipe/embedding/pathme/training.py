@@ -372,16 +372,16 @@ def captured(step: Callable[..., None]) -> Callable[..., None]:
     Its arguments must be tensors of fixed shapes. It must change tensors only in place, keep no
     other state, and read no value back to the host.
     """
-    graphs: list[torch.cuda.CUDAGraph] = []
+    replays: list[Callable[[], None]] = []
     buffers: list[Tensor] = []
 
     def run(*arguments: Tensor) -> None:
         if not arguments[0].is_cuda:
             step(*arguments)
-        elif graphs:
+        elif replays:
             for buffer, argument in zip(buffers, arguments, strict=True):
                 buffer.copy_(argument)
-            graphs[0].replay()
+            replays[0]()
         else:
             buffers.extend(argument.clone() for argument in arguments)
             graph, stream = torch.cuda.CUDAGraph(), _side_stream()
@@ -389,9 +389,13 @@ def captured(step: Callable[..., None]) -> Callable[..., None]:
             with torch.cuda.stream(stream):  # This step counts, and sets up the card's libraries.
                 step(*buffers)
             torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(graph, stream=stream):  # Recording computes nothing.
-                step(*buffers)
-            graphs.append(graph)
+            try:
+                with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+                    step(*buffers)  # Recording computes nothing.
+            except RuntimeError:  # This CUDA cannot record one of the kernels.
+                replays.append(partial(step, *buffers))
+            else:
+                replays.append(graph.replay)
 
     return run
 

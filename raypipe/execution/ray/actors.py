@@ -1,6 +1,6 @@
 """Start or join Ray, and run each stage in an actor that the driver watches."""
 
-import builtins
+import importlib._bootstrap
 import logging
 import os
 import secrets
@@ -159,13 +159,13 @@ class StageActor:
         os.chdir(folder)
         os.environ.update(variables)
         set_up_process()
-        _import_in_turn()
+        import_in_turn()
         fsspec.config.conf.update(fsspec_settings)  # fsspec read its own when it was imported.
         self._progress: _Counts = {}
 
     def load(self, module: str) -> None:
         """Import a stage's code before it is needed."""
-        __import__(module)
+        importlib.import_module(module)
 
     def execute(self, stage: str, job: Job[Answer], engine: RayEngine) -> Answer:
         """Run a job."""
@@ -180,15 +180,16 @@ class StageActor:
         return dict(self._progress)
 
 
-def _import_in_turn() -> None:
+def import_in_turn() -> None:
     """Two threads that import parts of one package at the same time can fail with a deadlock."""
-    lock, load = threading.RLock(), builtins.__import__
+    machinery: Any = importlib._bootstrap  # Both `import` and `import_module` end up here.
+    lock, load = threading.RLock(), machinery._find_and_load
 
-    def locked(*arguments: Any, **options: Any) -> Any:
+    def locked(*arguments: Any) -> Any:
         with lock:
-            return load(*arguments, **options)
+            return load(*arguments)
 
-    builtins.__import__ = locked
+    machinery._find_and_load = locked
 
 
 @dataclass(frozen=True)
@@ -222,9 +223,8 @@ class RayExecutor:
         for stage in (stage for stage in stages if stage not in self._expected):
             self._actor(stage).load.remote(stages[stage])
         if _STACKED & stages.keys() and not self._warming:
-            modules = ["torch"] * (self._engine.device == "cpu") + [
-                stages[s] for s in _STACKED & stages.keys()
-            ]
+            modules = [stages[stage] for stage in _STACKED & stages.keys()]
+            modules += ["torch"] if self._engine.device == "cpu" else []
             cpus = int(ray.available_resources().get("CPU", 0))
             self._warming = [load_modules.remote(modules) for _ in range(cpus)]
         self._expected = set(stages)
