@@ -228,7 +228,11 @@ class Search:
         resampled: Mapping[int, np.ndarray],
         work: Work,
     ) -> Self:
-        """Add the levels. The test's own groups take their k, unless a level has as much merit."""
+        """Add the levels. The test's own groups take their k, unless a level has as much merit.
+
+        Nor do they if a technical column explains them: a batch can leave a sharp gap in a
+        direction that is too slight to sway any member.
+        """
         cuts = [(rows, partition, resampled[k]) for k, partition in found.items()]
         if (groups := self.test.groups) is not None:
             cuts.append((self.space.tested, Partition(groups.labels), groups.resampled))
@@ -240,7 +244,7 @@ class Search:
             # The search that found them is what was tested.
             p_value = min(own.gaps.p_value, self.test.null.p_value / self.scope.share)
             merits = [level.gaps.merit for level in levels.values() if self.parted(level)]
-            if own.gaps.merit > max(merits, default=-np.inf):
+            if not own.confounders and own.gaps.merit > max(merits, default=-np.inf):
                 levels[len(own.jaccard)] = own._replace(
                     gaps=own.gaps._replace(p_value=p_value), from_gap_search=True
                 )

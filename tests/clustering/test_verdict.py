@@ -269,6 +269,20 @@ def test_groups_that_follow_a_kit_are_confounded_and_those_without_it_are_offere
     assert adjusted_rand_score(tables["adjusted_clusters"]["cluster"], truth) > 0.9
 
 
+@pytest.mark.usefixtures("no_tree")
+def test_a_slight_but_sharp_gap_is_reported_unless_a_kit_explains_it():
+    rng, kit = np.random.default_rng(0), np.arange(160) % 2
+    latent = np.c_[rng.normal(0, 12, (160, 3)), 6 * kit]
+
+    unrecorded, recorded = (
+        with_column(name, np.take(["A", "B"], kit), latent) for name in ("Ward", "Extraction kit")
+    )
+
+    assert agreement(unrecorded, kit) > 0.9
+    assert agreement(recorded, kit) < 0.1
+    assert recorded.findings.summary["verdict"] == "continuum"
+
+
 @pytest.mark.parametrize(
     ("name", "n_values", "mixed", "verdict"),
     [
