@@ -59,8 +59,8 @@ def check_samples(
     samples: pd.Index,
     audit: Audit,
     together: Together = in_turn,
-) -> None:
-    """Add to the audit what is odd about the samples."""
+) -> set[str]:
+    """Add to the audit what is odd about the samples. Return the assays unfit for discovery."""
     names = [
         name
         for name, item in assays.items()
@@ -80,8 +80,10 @@ def check_samples(
             audit.note("Checks", note("duplicates_not_checked"))
         elif len(audit.warnings) == before:
             audit.note("Checks", note("no_duplicates", assays=screened))
-        _check_copies(profiles, audit)
-        _check_labels(assays, profiles, samples, audit, together)
+        unfit = _check_copies(profiles, audit)
+        unfit |= _check_labels(assays, profiles, samples, audit, together)
+    audit.warnings += [note("assay_kept_out", assay=name) for name in sorted(unfit)]
+    return unfit
 
 
 def _profile(item: CheckedAssay, samples: pd.Index) -> pd.DataFrame:
@@ -110,8 +112,9 @@ def _require_distinct(profiles: Mapping[str, pd.DataFrame], n_assays: int) -> No
         )
 
 
-def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
-    """Refuse an assay that is in another, under any name and scale; warn of a second platform."""
+def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> set[str]:
+    """Return the assays that copy another, under any name and scale; warn of a second platform."""
+    copies = set()
     for a, b in combinations(profiles, 2):
         names = profiles[a].index.intersection(profiles[b].index).sort_values()[:200]
         if len(names) < MIN_SHARED:
@@ -124,11 +127,10 @@ def _check_copies(profiles: Mapping[str, pd.DataFrame], audit: Audit) -> None:
         if np.mean((best > DUPLICATE_CORRELATION) & (1 - best <= 0.3 * (1 - second))) <= 0.5:
             continue
         if np.median(best) > _COPY_CORRELATION:
-            raise InputError(
-                f"{a} and {b} hold the same measurements, which would count twice and seem to "
-                "confirm each other. Check their paths, or remove one."
-            )
-        audit.warnings.append(note("assay_copied", assays=[a, b]))
+            copies.add(b)
+        code = "assay_copied" if b in copies else "assays_alike"
+        audit.warnings.append(note(code, assays=[a, b]))
+    return copies
 
 
 def _neighbourhoods(scores: np.ndarray) -> Iterator[np.ndarray]:
@@ -197,8 +199,8 @@ def _check_labels(
     samples: pd.Index,
     audit: Audit,
     together: Together,
-) -> None:
-    """Refuse shifted names, and warn of other mislabelled samples."""
+) -> set[str]:
+    """Warn of mislabelled samples. Return the assay whose names are shifted, if that is plain."""
     pairs = [
         (a, b)
         for a, b in combinations(profiles, 2)
@@ -206,7 +208,7 @@ def _check_labels(
     ]
     if not pairs:
         audit.note("Checks", note("swaps_not_checked"))
-        return
+        return set()
     before = len(audit.warnings)
     components = each(together, lambda n: _components(profiles[n], assays[n].file_order), profiles)
     agreement = {(a, b): _agreement(components[a], components[b]) for a, b in pairs}
@@ -225,12 +227,8 @@ def _check_labels(
     suspects = sorted(name for name in ranks if ranks[name] == max(ranks.values()))
     if suspects:
         places = next(abs(shift) for (own, _), shift in shifts.items() if own == suspects[0])
-        raise InputError(
-            f"The sample names of {' or '.join(suspects)} look shifted by {places} place(s): moved "
-            "along, they agree far better with the rest of the cohort. Patients would get their "
-            "neighbours' values, so correct the names in that assay's file, or remove the assay."
-        )
-    for name in sorted(components):
+        audit.warnings.append(note("names_shifted", assay=" or ".join(suspects), places=places))
+    for name in sorted(components.keys() - {*suspects}):
         own = [agreement[pair] for pair in pairs if name in pair]
         if vouched and len(own) > 1 and max(own) < CLEAR / 3:
             audit.warnings.append(note("names_unrelated", assay=name))
@@ -238,6 +236,7 @@ def _check_labels(
     if len(audit.warnings) == before:
         code = "no_swaps" if vouched else "swaps_without_structure"
         audit.note("Checks", note(code, assays=sorted(vouched)))
+    return set() if suspects[1:] else set(suspects)
 
 
 def _components(profile: pd.DataFrame, file_order: np.ndarray) -> _Components:

@@ -151,6 +151,8 @@ class _Ingestion:
             checked = exclude_sex_linked(checked, audit)
         assays = {name: item.assay for name, item in checked.items()}
         self._require_discovery(assays)
+        for name in check_samples(checked, samples, audit, self.together):
+            assays[name] = replace(assays[name], discovery=np.zeros_like(assays[name].discovery))
         if sets is not None:
             sets = self._in_the_cohorts_names(sets, assays)
         self._require_references(lacking, may_lack)
@@ -162,7 +164,6 @@ class _Ingestion:
                 raise
             members, gene_sets = {}, {}
             audit.warnings.append(note("no_pathway_scores", cause=str(error)))
-        check_samples(checked, samples, audit, self.together)
         check_sex(checked, recorded_sex(table), audit)
         cohort = Cohort(samples.tolist(), assays, members, gene_sets, network)
         audit.sample_assays = cohort.sample_assays

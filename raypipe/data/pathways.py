@@ -159,7 +159,8 @@ def require_coverage(
         )
     used = {name for members in pathways.values() for name in members}
     for name in sorted(assays.keys() - used):
-        audit.warnings.append(note("assay_in_no_pathway", assay=name))
+        if assays[name].discovery.any():  # Or an earlier warning has given the true cause.
+            audit.warnings.append(note("assay_in_no_pathway", assay=name))
     unseen = ~np.logical_or.reduce([assays[name].measured for name in used])
     if unseen.any():
         raise LowCoverage(

@@ -126,8 +126,9 @@ class Preprocessing(Record):
         )
 
     def warnings(self, cohort: Cohort) -> list[Note]:
-        """Name the assays that were left out."""
-        unused = [name for name in cohort.assays if name not in self.scalers]
+        """Name the assays that were left out, unless ingestion has done so."""
+        offered = (name for name, assay in cohort.assays.items() if assay.discovery.any())
+        unused = [name for name in offered if name not in self.scalers]
         return [note("assay_does_not_vary", assay=name) for name in unused]
 
     def to_parts(self) -> Parts:

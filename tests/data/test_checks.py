@@ -30,10 +30,10 @@ def test_shifted_names_are_blamed_on_their_assay(simulation, warnings_with, name
     frame = simulation.assays[name]
     names = [*frame.columns[:start], *np.roll(frame.columns[start:], shift)]
 
-    with pytest.raises(
-        InputError, match=f"^The sample names of {name} look shifted by {abs(shift)}"
-    ):
-        warnings_with(**{name: frame.set_axis(names, axis=1)})
+    warning, remedy = warnings_with(**{name: frame.set_axis(names, axis=1)})
+
+    assert warning.startswith(f"The sample names of {name} look shifted by {abs(shift)}")
+    assert remedy.startswith(f"{name} is not used to find the subtypes")
 
 
 def test_a_swap_names_both_samples_and_the_assay(simulation, warnings_with):
@@ -111,8 +111,9 @@ def test_an_assay_that_copies_another_is_named(simulation, ingest):
     (warning,) = ingest({"expression": simulation.expression, "protein": noisy}).audit.warnings
 
     assert "expression and protein measure nearly the same" in str(warning)
-    with pytest.raises(InputError, match="expression and protein hold the same measurements"):
-        ingest({"expression": 2 * logs + 1, "protein": renamed})
+    twice = ingest({"expression": 2 * logs + 1, "protein": renamed})
+    assert "expression and protein hold the same measurements" in str(twice.audit.warnings[0])
+    assert [assay.discovery.any() for assay in twice.cohort.assays.values()] == [True, False]
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-4])

@@ -81,5 +81,9 @@ def test_the_slip_in_the_published_lung_matrix_is_caught(real_data, ingest):
     probes = real_data / "annotation" / "cpg_genes_27k.tsv.gz"
     assays["methylation"] = frame.set_axis(np.roll(frame.columns, 1), axis=1)
 
-    with pytest.raises(InputError, match=r"^The sample names of methylation look shifted by 1"):
-        ingest(assays, annotation={"probes": probes})
+    read = ingest(assays, annotation={"probes": probes})
+
+    assert str(read.audit.warnings[0]).startswith(
+        "The sample names of methylation look shifted by 1"
+    )
+    assert not read.cohort.assays["methylation"].discovery.any()
