@@ -114,7 +114,9 @@ def brief():
         "pathme.evaluations": 12,
         "pathme.max_epochs": 4,
         "maui.max_epochs": 10,
+        "maui.evaluations": 2,
         "k_max": 4,
+        "permutations": 49,
         "evaluation.repeats": 1,
         "evaluation.permutations": 199,
     }

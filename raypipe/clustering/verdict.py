@@ -230,8 +230,8 @@ class Search:
     ) -> Self:
         """Add the levels. The test's own groups take their k, unless a level has as much merit.
 
-        Nor do they if a technical column explains them: a batch can leave a sharp gap in a
-        direction that is too slight to sway any member.
+        Nor do they if they are confounded, and the best level is sound and is not: a batch can
+        leave a sharp gap in a direction that is too slight to sway any member.
         """
         cuts = [(rows, partition, resampled[k]) for k, partition in found.items()]
         if (groups := self.test.groups) is not None:
@@ -244,7 +244,9 @@ class Search:
             # The search that found them is what was tested.
             p_value = min(own.gaps.p_value, self.test.null.p_value / self.scope.share)
             merits = [level.gaps.merit for level in levels.values() if self.parted(level)]
-            if not own.confounders and own.gaps.merit > max(merits, default=-np.inf):
+            best = [levels[k] for k in replace(self, levels=levels).ranking[:1]]
+            outdone = own.confounders and any(self.sound(b) and not b.confounders for b in best)
+            if not outdone and own.gaps.merit > max(merits, default=-np.inf):
                 levels[len(own.jaccard)] = own._replace(
                     gaps=own.gaps._replace(p_value=p_value), from_gap_search=True
                 )

@@ -155,7 +155,9 @@ def test_two_workers_give_it_too_while_workers_trials_and_actors_are_killed(
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_driver_leaves_no_process_and_its_run_resumes(start, undisturbed, tmp_path, how):
+def test_a_stopped_driver_leaves_no_process_and_its_run_resumes(
+    start, small_study, brief, undisturbed, tmp_path, how
+):
     driver = start(workers=2)
     wait_for(lambda: saved_tasks(tmp_path, "embedding"), "a round of the search")
     members = family(driver)
@@ -167,7 +169,7 @@ def test_a_stopped_driver_leaves_no_process_and_its_run_resumes(start, undisturb
     wait_for(lambda: not any(map(alive, members)) and not home.exists(), "Ray to end", 20)
     if how == signal.SIGINT:
         assert (driver.returncode, raypipe.status(tmp_path)["state"]) == (130, "interrupted")
-    assert start(engine="inline").wait() == 0
+    raypipe.run(small_study, tmp_path, quiet=True, engine="inline", **brief)
     assert_same(tmp_path, undisturbed)
 
 

@@ -15,7 +15,7 @@ from raypipe.execution import jobs
 from raypipe.execution.work import unreported
 from raypipe.storage.artifacts import Checkpoints
 from raypipe.storage.output import Output
-from tests.support.processes import cli, command, launch, wait_for
+from tests.support.processes import command, launch, wait_for
 from tests.support.runs import assert_same, saved_tasks
 
 
@@ -135,7 +135,7 @@ def test_an_s3_outage_ends_in_the_same_result(
     assert "run the same command again" in message
     assert s3_server.secret not in message
 
-    assert cli("run", study, "--out", s3_uri, engine="inline", **brief).returncode == 0
+    raypipe.run(study, s3_uri, quiet=True, engine="inline", **brief)
 
     assert raypipe.status(s3_uri)["stages"]["embed"]["state"] == "reused"
     assert_same(s3_uri, undisturbed)

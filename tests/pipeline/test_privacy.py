@@ -56,6 +56,7 @@ def planted_study(folder, seed):
         },
         "method": "pca",
         "protocol": "quick",
+        "k_max": 3,
     }
     return study, clinical, outsiders
 

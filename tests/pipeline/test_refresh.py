@@ -18,6 +18,7 @@ from tests.support.runs import traces
 
 HERE = {"engine": "inline", "quiet": True}
 FIRST = {"method": "pca", "protocol": "quick", "k": 3, "permutations": 0, "names.2": "Immune"}
+FIRST["k_max"] = 4
 FULL = simulate(n_samples=66, n_subtypes=3, n_pathways=10, seed=3)
 NEWCOMERS, LEAVER = list(FULL.clinical.index[-6:]), FULL.clinical.index[10]
 EARLY, LATE = without(FULL, NEWCOMERS), without(FULL, [LEAVER])

@@ -13,7 +13,7 @@ from raypipe.execution import jobs
 from tests.support.processes import cli
 from tests.support.public_studies import study as real_study
 
-QUICK = {"engine": "inline", "protocol": "quick"}
+QUICK = {"engine": "inline", "protocol": "quick", "k_max": 4}
 
 
 def stage_states(out):
@@ -21,7 +21,7 @@ def stage_states(out):
 
 
 def test_the_demo_says_it_is_simulated_and_recovers_its_subtypes(tmp_path):
-    done = cli("demo", "--out", tmp_path, engine="inline", k=4)
+    done = cli("demo", "--out", tmp_path, engine="inline", k=4, k_max=4)
 
     assert done.returncode == 0, done.stderr
     assert "simulated" in done.stderr
@@ -249,7 +249,7 @@ def test_any_table_can_be_clustered(tmp_path):
     table = pd.DataFrame(rng.normal(size=(32, 8)) + 4 * truth[:, None]).add_prefix("f")
     table.set_axis([f"s{i:02}" for i in range(32)]).to_csv(tmp_path / "table.csv")
 
-    done = cli("cluster", tmp_path / "table.csv", "--out", tmp_path, k_max=3, **QUICK)
+    done = cli("cluster", tmp_path / "table.csv", "--out", tmp_path, **QUICK | {"k_max": 3})
 
     assert done.returncode == 0, done.stderr
     assert raypipe.load(tmp_path).clusters["cluster"].tolist() == truth.tolist()

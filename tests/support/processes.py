@@ -19,9 +19,12 @@ def free_port():
 
 def wait_for(condition, what, seconds=180):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        asked = time.process_time()
+        if found := condition():
+            break
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(min(max(0.05, 15 * (time.process_time() - asked)), 0.25))  # Asking has a cost.
     return found
 
 
