@@ -7,6 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 from raypipe.clustering import stage as cluster
 from raypipe.config import Settings
 from raypipe.execution.work import Work
+from tests.support import simulations
 from tests.support.discovery import (
     agreement,
     answer,
@@ -19,6 +20,7 @@ from tests.support.discovery import (
 from tests.support.public_studies import labelled
 
 
+@pytest.mark.parametrize("case", simulations.NO_SUBTYPES)
 def test_data_without_subtypes_get_an_exploratory_partition(case):
     check_no_subtypes(case)
 
